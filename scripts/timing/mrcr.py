@@ -7,7 +7,7 @@ from pathlib import Path
 from kbench.core.protocol import load_protocol
 from kbench.core.suite import Job
 from kbench.core.summary import read_summary
-from kbench.models.hf import HuggingFaceModel
+from kbench.models.backends.hf import HuggingFaceModel
 from kbench.suites.mrcr import generated, prompts
 from kbench.suites.mrcr.generator import Generator
 from timing import Measurement, kbench, seconds

@@ -13,7 +13,7 @@ import numpy as np
 
 from kbench.core.protocol import load_protocol
 from kbench.core.suite import Job
-from kbench.models.hf import HuggingFaceModel
+from kbench.models.backends.hf import HuggingFaceModel
 from timing import Measurement, seconds
 
 MODEL = "openai-community/gpt2"

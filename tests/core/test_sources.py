@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from kbench.core import downloads
+from kbench.core import sources
 from kbench.core.errors import KbenchError
 from kbench.core.protocol import Protocol
 from kbench.core.sources import cache_home, local_path, pin_sources, source_path
@@ -73,8 +73,8 @@ def test_a_source_is_downloaded_once(server, pin, mode):
 
 
 def test_a_long_download_reports_progress(server, monkeypatch, caplog):
-    monkeypatch.setattr(downloads, "LINE_SECONDS", 0)
-    monkeypatch.setattr(downloads, "log", logging.getLogger("watched"))
+    monkeypatch.setattr(sources, "LINE_SECONDS", 0)
+    monkeypatch.setattr(sources, "log", logging.getLogger("watched"))
     with caplog.at_level(logging.INFO, "watched"):
         source_path(protocol(url=server.url), "rows", None)
     assert "rows.csv: 0.1 of 0.3 MB downloaded" in caplog.text
@@ -103,7 +103,7 @@ def test_a_bad_download_keeps_nothing_and_says_which_file_to_put_where(server, m
 
 def test_no_network_names_the_place_in_the_data_folder(monkeypatch):
     monkeypatch.setenv("no_proxy", "127.0.0.1")
-    monkeypatch.setattr(downloads, "TIMEOUT_SECONDS", 1)
+    monkeypatch.setattr(sources, "TIMEOUT_SECONDS", 1)
     with socket.socket() as deaf:
         deaf.bind(("127.0.0.1", 0))
         url = f"http://me:hunter2@127.0.0.1:{deaf.getsockname()[1]}/rows.csv"

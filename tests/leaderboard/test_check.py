@@ -11,7 +11,7 @@ from kbench.core.intervals import Outcomes
 from kbench.core.suite import find_suite
 from kbench.leaderboard import outcomes as packing
 from kbench.leaderboard.entry import seal_of
-from kbench.runs.tables import OUTCOMES, encode, outcomes_table
+from kbench.runs.scoring import OUTCOMES, encode, outcomes_table
 
 
 @pytest.fixture
@@ -250,7 +250,7 @@ def test_reproduce_can_leave_out_downloads_and_never_uses_the_cache(reproduce, m
     monkeypatch.setitem(models, "exact", type("Large", (models["exact"],), {"downloads": True}))
     monkeypatch.setattr(models["bloom"], "reproducible", False, raising=False)
     monkeypatch.setattr(models["window"], "cached", True, raising=False)
-    monkeypatch.setattr("kbench.runs.worker.ModelCache", lambda *_: pytest.fail("cached"))
+    monkeypatch.setattr("kbench.runs.workers.ModelCache", lambda *_: pytest.fail("cached"))
     found = reproduce("--no-download")
     assert "exact: skipped: needs a download" in found
     assert "bloom: skipped: self-reported" in found

@@ -11,7 +11,7 @@ from kbench.core.intervals import Outcomes
 from kbench.core.protocol import load_protocol
 from kbench.core.summary import Deviations, ModelRecord, Result, Summary
 from kbench.leaderboard.standings import Contestant, divisions
-from kbench.runs.paired import differences
+from kbench.runs.diff import differences
 from kbench.runs.scoring import compute_metrics
 
 KEY = ("N2_L4_V16", "acc9")

@@ -1,8 +1,8 @@
 import pytest
 
 from kbench.core.errors import KbenchError
-from kbench.models.harness import HarnessModel
-from kbench.models.hf import HuggingFaceModel
+from kbench.models.backends.hf import HuggingFaceModel
+from kbench.models.backends.lm_eval import HarnessModel
 
 MODEL = "distilbert/distilgpt2"
 

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kbench.core.errors import KbenchError
-from kbench.models.hf import HuggingFaceModel
+from kbench.models.backends.hf import HuggingFaceModel
 from kbench.models.tokens import Row
 
 pytestmark = pytest.mark.real
@@ -65,7 +65,7 @@ def smol():
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_sharing_agrees_with_plain_scoring_or_is_not_used(kind):
-    from kbench.models.hf_scoring import Scorer
+    from kbench.models.inference import Scorer
 
     scorer = Scorer(tiny(kind), 100, share=True)
     assert scorer.shares == KINDS[kind][1]
@@ -83,7 +83,7 @@ def test_sharing_agrees_with_plain_scoring_or_is_not_used(kind):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_kept_prefix_changes_no_answer(kind):
-    from kbench.models.hf_generation import Generator
+    from kbench.models.inference import Generator
 
     class Numbers:
         eos_token_id = None

@@ -9,9 +9,7 @@ from pathlib import Path
 import pytest
 
 from kbench.core.errors import KbenchError
-from kbench.models.openai_api import OpenAIModel
-from kbench.models.openai_replies import score_of_row
-from kbench.models.openai_server import Server
+from kbench.models.backends.openai import OpenAIModel, Server, score_of_row
 from kbench.models.tokens import Row
 
 KEY = "local-key-0123456789"

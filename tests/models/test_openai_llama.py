@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from kbench.core.errors import KbenchError
-from kbench.models.openai_api import OpenAIModel
+from kbench.models.backends.openai import OpenAIModel
 
 pytestmark = pytest.mark.real
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -1,8 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kbench.models.prefix_tree import trees
-from kbench.models.tokens import Row
+from kbench.models.tokens import Row, trees
 
 ROWS = st.lists(
     st.lists(st.integers(0, 2), min_size=2, max_size=9).map(lambda t: Row(tuple(t), 1)), max_size=12

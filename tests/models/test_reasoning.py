@@ -1,6 +1,6 @@
 import pytest
 
-from kbench.models.reasoning import final_answer
+from kbench.models.client import final_answer
 
 
 @pytest.mark.parametrize(

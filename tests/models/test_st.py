@@ -10,11 +10,10 @@ from hypothesis import strategies as st
 
 from kbench.core.errors import KbenchError
 from kbench.core.suite import find_suite
-from kbench.models.embeddinggemma import EmbeddingGemma
+from kbench.models.backends.st import CPU_TOKENS, EmbeddingGemma, SentenceEmbedder, _batches, choose_device
 from kbench.models.hub import resolve_revision
 from kbench.models.identity import identify
 from kbench.models.spec import recipe_for
-from kbench.models.st import CPU_TOKENS, SentenceEmbedder, _batches, choose_device
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 TEXTS = ["Hi", "I ordered a card three weeks ago and it has still not come. " * 3, "Where is my card?"]

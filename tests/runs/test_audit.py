@@ -6,7 +6,7 @@ import pytest
 
 import kbench
 from kbench.core.intervals import Outcomes
-from kbench.runs.agreement import FALSE_ALARMS, agreement
+from kbench.runs.audit import FALSE_ALARMS, agreement
 
 CHEATS = """
 import numpy as np
@@ -110,12 +110,13 @@ def test_an_honest_built_in_passes(small, failures, model):
 
 @pytest.mark.slow
 def test_an_honest_model_raises_false_alarms_once_in_a_hundred_at_most(small):
-    from kbench.runs.audit import AuditRequest, audit
+    from kbench.runs.audit import audit
+    from kbench.runs.runner import Execution
 
     alarms = 0
     for seed in range(200):
         kbench.run(small, "keyblind", tasks="N32*", seed=seed, output=str(seed), workers=1, progress=False)
-        alarms += not audit(AuditRequest(Path(str(seed)), seed=1000 + seed)).passed
+        alarms += not audit(Path(str(seed)), Execution(), seed=1000 + seed).passed
     assert alarms <= 2
 
 

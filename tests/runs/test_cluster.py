@@ -87,9 +87,9 @@ def test_a_model_reaches_workers_that_cannot_see_its_files(lab, small, memory_fi
     local = kbench.run(small, model, output="local", **arguments)
 
     def pack_and_hide(recipe, pack=cluster.pack):
-        parcel = pack(recipe)
+        packed = pack(recipe)
         shutil.rmtree("own")
-        return parcel
+        return packed
 
     monkeypatch.setattr(cluster, "pack", pack_and_hide)
     lab.add_workers(2)

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kbench.core.intervals import Outcomes, Z, bootstrap
-from kbench.runs.paired import differences, signs
+from kbench.runs.diff import differences, signs
 
 
 def discordant(n, better, worse):

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from kbench import KbenchError
 from kbench.core.protocol import load_protocol
-from kbench.report import page
+from kbench.pages import page
 from kbench.runs.sweep import parse_axes
 from kbench.suites.minireason import TaskCollection
 

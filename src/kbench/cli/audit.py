@@ -40,12 +40,20 @@ def command(
     from kbench.core.documents import dumps
     from kbench.leaderboard.eligibility import listed
     from kbench.models.options import parse_options
-    from kbench.report.terminal import print_table
-    from kbench.report.verdicts import counted, say
-    from kbench.runs.audit import AuditRequest, audit
+    from kbench.pages.terminal import print_table
+    from kbench.pages.verdicts import counted, say
+    from kbench.runs.audit import audit
+    from kbench.runs.runner import Execution
 
     where = False if no_cache else cache or True
-    found = audit(AuditRequest(run, trust, seed, model, parse_options(options), data_dir, batch_size, where))
+    found = audit(
+        run,
+        Execution(batch_size=batch_size, data_dir=data_dir, cache=where),
+        trust=trust,
+        seed=seed,
+        model=model,
+        options=parse_options(options),
+    )
     if as_json:
         click.echo(dumps(found.to_json()))
     else:

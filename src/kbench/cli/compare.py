@@ -16,7 +16,7 @@ def command(run: Path, against: str | None, reference: Path | None, as_json: boo
     from kbench.core.documents import dumps
     from kbench.core.errors import KbenchError, choices
     from kbench.leaderboard.compare import Standing, compare
-    from kbench.report import verdicts
+    from kbench.pages import verdicts
 
     found = compare(run, against, reference)
     if as_json:

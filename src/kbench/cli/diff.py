@@ -18,7 +18,7 @@ def command(a: Path, b: Path, as_json: bool) -> None:
     from kbench.core.errors import KbenchError
     from kbench.leaderboard.check import checked_side
     from kbench.leaderboard.entry import ENTRY
-    from kbench.report.differences import diff_json, print_diff
+    from kbench.pages.differences import diff_json, print_diff
     from kbench.runs.diff import Side, diff
     from kbench.runs.finished import FinishedRun
 

@@ -18,10 +18,13 @@ def command(
     from kbench.core.errors import KbenchError, choices
     from kbench.core.protocol import load_protocol, warn_if_namesake
     from kbench.core.suite import Job
+    from kbench.suites.base import Exports, suite_of
 
     loaded = load_protocol(protocol)
     warn_if_namesake(loaded)
-    known = loaded.suite.export_splits
+    if not isinstance(suite := suite_of(loaded), Exports):
+        raise KbenchError(f"The suite of {loaded.id} has nothing to export.")
+    known = suite.export_splits
     for split in splits:
         if split not in known:
             raise KbenchError(f"{loaded.id} has no split {split!r}. {choices(split, known)}")
@@ -33,5 +36,5 @@ def command(
         for split in known
         if split in splits or not splits
     ]
-    for path in loaded.suite.export(jobs, output):
+    for path in suite.export(jobs, output):
         click.echo(path)

@@ -21,8 +21,9 @@ def command(
     from kbench.core.protocol import load_protocol, warn_if_namesake
     from kbench.core.suite import Check
     from kbench.core.summary import Deviations
-    from kbench.report.page import check_output, write_page
-    from kbench.report.terminal import print_table
+    from kbench.pages.page import check_output, write_page
+    from kbench.pages.terminal import print_table
+    from kbench.suites.base import Inspects, suite_of
 
     loaded, deviations = load_protocol(protocol), Deviations(seed=seed)
     warn_if_namesake(loaded)
@@ -30,7 +31,8 @@ def command(
     if output:
         check_output(output)
     jobs = [deviations.job(loaded, task, data_dir) for task in loaded.select(tasks)]
-    if not (found := list(loaded.suite.inspect(jobs))):
+    suite = suite_of(loaded)
+    if not (found := list(suite.inspect(jobs)) if isinstance(suite, Inspects) else []):
         raise KbenchError(f"The suite of {loaded.id} has no self-checks.")
     checks = [part for part in found if isinstance(part, Check)]
     exhibits = [part for part in found if not isinstance(part, Check)]

@@ -22,8 +22,8 @@ def check(reference: Path | None) -> None:
     """Recompute every entry from its outcomes, and see that the Markdown tables are fresh."""
     from kbench.leaderboard.check import inspect
     from kbench.leaderboard.layout import working_reference
-    from kbench.report.site import stale_tables
-    from kbench.report.verdicts import counted, print_faults, say
+    from kbench.pages.site import stale_tables
+    from kbench.pages.verdicts import counted, print_faults, say
 
     found = inspect(folder := working_reference(reference))
     if faults := [*found.faults, *stale_tables(folder, found)]:
@@ -47,8 +47,8 @@ def build(reference: Path | None, output: Path, no_site: bool) -> None:
     from kbench.core.files import write_atomic
     from kbench.leaderboard.check import inspect
     from kbench.leaderboard.layout import working_reference
-    from kbench.report.site import markdown_tables, write_site
-    from kbench.report.verdicts import print_faults
+    from kbench.pages.site import markdown_tables, write_site
+    from kbench.pages.verdicts import print_faults
 
     folder = working_reference(reference)
     if not no_site and output.resolve().is_relative_to(folder.resolve()):
@@ -84,7 +84,7 @@ def reproduce(
     from kbench.core.errors import KbenchError
     from kbench.leaderboard import reproduce as reruns
     from kbench.leaderboard.layout import working_reference
-    from kbench.report.verdicts import say
+    from kbench.pages.verdicts import say
 
     verdicts: Counter[str] = Counter()
     choice = reruns.Choice(protocols, entries, not no_download, data_dir, workers)

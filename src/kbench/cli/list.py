@@ -7,7 +7,7 @@ def command(protocol: str | None) -> None:
     """List protocols, their tasks, and the built-in models with their options."""
     from kbench.core import shipped
     from kbench.core.protocol import load_protocol
-    from kbench.report.catalogue import print_backends, print_protocol
+    from kbench.pages.catalogue import print_backends, print_protocol
 
     for name in [protocol] if protocol else shipped.protocols().values():
         print_protocol(load_protocol(name))

@@ -59,11 +59,11 @@ def validate(file: str) -> None:
 @flags.data_dir
 def freeze(file: str, output: Path | None, changes: tuple[str, ...], data_dir: Path | None) -> None:
     """Fill in the digests of your own variant."""
-    from kbench.core import freezing
+    from kbench.core import protocol as protocols
     from kbench.core.protocol import load_protocol
     from kbench.models.options import parse_options
 
-    protocol = freezing.changed(load_protocol(file), parse_options(changes))
+    protocol = protocols.changed(load_protocol(file), parse_options(changes))
     target = output or protocol.origin
-    frozen = freezing.freeze(protocol, target, data_dir)
+    frozen = protocols.freeze(protocol, target, data_dir)
     click.echo(f"Froze {frozen.id} as {target}: {frozen.sha256}")

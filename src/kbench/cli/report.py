@@ -11,7 +11,7 @@ from kbench.cli import flags
 @click.option("--title", default="", metavar="TEXT", help="The page's heading.")
 def command(runs: tuple[Path, ...], output: Path, title: str) -> None:
     """Write a page of figures and tables about some runs."""
-    from kbench.report.page import write_report
+    from kbench.pages.page import write_report
 
     files = write_report(output, runs, title)
     click.echo(f"Report: {output}\nFigures and tables: {files}")

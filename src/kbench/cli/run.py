@@ -46,25 +46,15 @@ def command(
     from kbench.core.protocol import load_protocol
     from kbench.core.summary import Deviations
     from kbench.models.options import parse_options
-    from kbench.report.terminal import print_summary
-    from kbench.runs.request import Request
-    from kbench.runs.runner import Run
+    from kbench.pages.terminal import print_summary
+    from kbench.runs.runner import Execution, Request, Runner
 
     request = Request(
-        load_protocol(protocol),
-        model,
-        parse_options(options),
-        output,
-        tasks,
-        Deviations(limit, seed, split),
-        workers,
-        scheduler,
-        batch_size,
-        data_dir,
-        False if no_cache else cache or True,
+        load_protocol(protocol), model, parse_options(options), tasks, Deviations(limit, seed, split)
     )
+    execution = Execution(workers, scheduler, batch_size, data_dir, False if no_cache else cache or True)
     with redirect_stdout(sys.stderr):  # What a model prints is not a result.
-        run = Run(request)
+        run = Runner(request, execution, output)
         forecast = run.dry_run() if dry_run else None
         summary = None if dry_run else run.execute()
     if summary:

@@ -53,7 +53,7 @@ def command(
     from kbench.leaderboard import submit
     from kbench.leaderboard.layout import working_reference
     from kbench.models.options import parse_options
-    from kbench.report.verdicts import print_faults
+    from kbench.pages.verdicts import print_faults
     from kbench.runs.finished import FinishedRun
     from kbench.runs.verify import verify
 

@@ -63,27 +63,18 @@ def command(
     from kbench.core.documents import dumps, write_json
     from kbench.core.protocol import load_protocol
     from kbench.core.summary import Deviations
-    from kbench.report import sweep as report
-    from kbench.report.page import check_output, write_page
-    from kbench.report.terminal import print_table
-    from kbench.runs.request import Request
+    from kbench.pages import sweep as report
+    from kbench.pages.page import check_output, write_page
+    from kbench.pages.terminal import print_table
+    from kbench.runs.runner import Execution, Request
     from kbench.runs.sweep import Sweep, parse_axes
 
-    base = Request(
-        load_protocol(protocol),
-        tasks=tasks,
-        deviations=Deviations(limit, None, split),
-        workers=workers,
-        scheduler=scheduler,
-        batch_size=batch_size,
-        data_dir=data_dir,
-        cache=False if no_cache else cache or True,
-    )
-    base.check()
+    base = Request(load_protocol(protocol), tasks=tasks, deviations=Deviations(limit, None, split))
+    execution = Execution(workers, scheduler, batch_size, data_dir, False if no_cache else cache or True)
     output = output or Path("sweeps", base.protocol.id)
     check_output(page := output / "sweep.html")
     with redirect_stdout(sys.stderr):  # What a model prints is not a result.
-        sweep = Sweep(base, models, parse_axes(options), parse_axes(settings), output)
+        sweep = Sweep(base, execution, models, parse_axes(options), parse_axes(settings), output)
         forecasts = sweep.forecasts()
         runs = [] if dry_run else list(sweep.execute([point for point, _ in forecasts]))
     if dry_run:

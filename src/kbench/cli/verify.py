@@ -14,7 +14,7 @@ from kbench.cli import flags
 )
 def command(run: Path, data_dir: Path | None, workers: int | None) -> None:
     """Rescore a run's stored outputs and check every hash. No model is used."""
-    from kbench.report.verdicts import counted, print_faults, say
+    from kbench.pages.verdicts import counted, print_faults, say
     from kbench.runs.verify import verify
 
     found = verify(run, data_dir, workers)

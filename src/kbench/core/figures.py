@@ -1,4 +1,4 @@
-"""Figures and tables as data. A suite says what to show; `kbench.report` draws it."""
+"""Figures and tables as data. A suite says what to show; `kbench.pages` draws it."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field

@@ -107,7 +107,7 @@ def _resampled_means(columns: Sequence[Outcomes], n: int, seed: int) -> np.ndarr
     totals = np.concatenate([block.astype(np.float64) @ matrix.T for block in blocks])
     drawn = np.tile([size.sum() for size in sizes], (RESAMPLES, 1))
     drawn[:, uneven] = totals[:, len(columns) :]
-    return totals[:, : len(columns)] / scales / drawn
+    return np.asarray(totals[:, : len(columns)] / scales / drawn)
 
 
 def _counts(n: int, seed: int) -> Iterator[np.ndarray]:

@@ -27,12 +27,12 @@ def checked_array(
     if array.dtype.kind not in "biuf":
         kind = array.dtype if isinstance(returned, np.ndarray) else type(returned).__name__
         kind = f"a {kind} with text or None in it" if isinstance(returned, list | tuple) else kind
-        raise KbenchError(f"{where} returned {kind}, where an array of real numbers is due.")
+        raise KbenchError(f"{where} returned {kind}, where an array of real numbers is expected.")
     if array.ndim != len(shape) or any(
-        due not in (None, n) for due, n in zip(shape, array.shape, strict=True)
+        expected not in (None, n) for expected, n in zip(shape, array.shape, strict=True)
     ):
         raise KbenchError(
-            f"{where} returned shape {array.shape}, where {str(shape).replace('None', 'd')} is due."
+            f"{where} returned shape {array.shape}, where {str(shape).replace('None', 'd')} is expected."
         )
     if array.dtype.kind == "f" and not np.isfinite(array).all():
         place = tuple(np.argwhere(~np.isfinite(array))[0])
@@ -44,10 +44,12 @@ def checked_array(
 
 def checked_texts(returned: Any, count: int, where: str, first_row: int = 0) -> list[str]:
     if not isinstance(returned, list | tuple):
-        raise KbenchError(f"{where} returned {type(returned).__name__}, where a list of strings is due.")
+        raise KbenchError(f"{where} returned {type(returned).__name__}, where a list of strings is expected.")
     if len(returned) != count:
         raise KbenchError(f"{where} returned {len(returned)} answers for {count} prompts.")
     for row, text in enumerate(returned, first_row):
         if not isinstance(text, str):
-            raise KbenchError(f"{where} returned {type(text).__name__} for row {row}, where a string is due.")
+            raise KbenchError(
+                f"{where} returned {type(text).__name__} for row {row}, where a string is expected."
+            )
     return list(returned)

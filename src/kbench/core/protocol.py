@@ -6,11 +6,13 @@ import copy
 import fnmatch
 import functools
 import logging
+from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
+from importlib.metadata import entry_points
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from kbench.core import shipped
 from kbench.core.documents import (
@@ -22,15 +24,17 @@ from kbench.core.documents import (
     check_schema,
     read_json,
     record,
+    write_json,
 )
 from kbench.core.errors import KbenchError, choices
-from kbench.core.suite import Suite, find_suite, installed_suites
 
 FORMAT_VERSION = 1
+API_VERSIONS = (1, 2)
 MAX_TASKS = 2000
 MAX_SEED = 2**53 - 1
 log = logging.getLogger(__name__)
 
+_ENTRY_POINT = "kbench.suites"
 _TEXT = {"type": "string"}
 _SOURCE = record(
     {"path": {"type": "string", "minLength": 1}},
@@ -60,20 +64,20 @@ class Protocol:
         return canonical_sha256(self.document)
 
     @property
-    def suite(self) -> Suite:
+    def suite(self) -> ProtocolRules:
         return find_suite(self.document["suite"])
 
     @property
     def seed(self) -> int:
-        return self.document["seed"]
+        return int(self.document["seed"])
 
     @property
     def settings(self) -> Mapping[str, Any]:
-        return self.document.get("settings", {})
+        return dict(self.document.get("settings", {}))
 
     @property
     def sources(self) -> Mapping[str, Mapping[str, str]]:
-        return self.document.get("sources", {})
+        return dict(self.document.get("sources", {}))
 
     @functools.cached_property
     def tasks(self) -> dict[str, Mapping[str, Any]]:
@@ -107,7 +111,83 @@ class Protocol:
         return Protocol(document, self.origin)
 
 
-def schema(suite: Suite) -> dict[str, Any]:
+@dataclass(frozen=True)
+class Job:
+    """One task of a protocol, as one run asks for it."""
+
+    protocol: Protocol
+    task: str
+    seed: int  # The protocol's, unless --seed replaced it.
+    split: str = "test"
+    limit: int | None = None
+    data_dir: Path | None = None
+    batch_size: int | None = None  # The most items for one call of the model. It must not change a result.
+
+    @property
+    def params(self) -> Mapping[str, Any]:
+        """The task's own object in the protocol."""
+        return self.protocol.tasks[self.task]
+
+    @property
+    def settings(self) -> Mapping[str, Any]:
+        return self.protocol.settings
+
+    @property
+    def pinned(self) -> bool:
+        """Whether the protocol's digests apply to these items."""
+        return self.seed == self.protocol.seed
+
+    def check_digest(self, found: str, pin: str | None) -> None:
+        if self.pinned and pin is not None and found != pin:
+            raise KbenchError(
+                f"{self.protocol.origin}: task {self.task}: the items have digest {found}, but the protocol "
+                f"pins {pin}. If you edited the protocol, run `kbench protocol freeze` on it; if not, the "
+                "data or a library differs from what was frozen."
+            )
+
+
+class ProtocolRules(ABC):
+    """What a suite says of its protocols."""
+
+    api_version: ClassVar[int]
+    settings_schema: ClassVar[Mapping[str, Any]] = {"type": "object", "additionalProperties": False}
+    # `properties` and `required` for a task, beyond its name and digest.
+    task_schema: ClassVar[Mapping[str, Any]] = {}
+    metrics: ClassVar[Collection[str]]
+    splits: ClassVar[Collection[str]] = ("test",)
+
+    def validate(self, protocol: Protocol) -> None:  # noqa: B027
+        """Refuse what the schema allows but cannot be run. Start the message with the place."""
+
+    def protocol_for(self, path: Path) -> dict[str, Any] | None:
+        """A protocol for a data file that is given in place of one, if this suite reads such files."""
+        return None
+
+    def reseedable(self, protocol: Protocol) -> bool:
+        """Whether another seed gives other items."""
+        return False
+
+    @abstractmethod
+    def freeze(self, protocol: Protocol, target: Path, data_dir: Path | None) -> dict[str, Any]:
+        """The document with its digests filled in. Files that it pins are written beside `target`."""
+
+
+def installed_suites() -> list[str]:
+    return sorted(entry_points(group=_ENTRY_POINT).names)
+
+
+@functools.cache
+def find_suite(name: str) -> ProtocolRules:
+    registered = entry_points(group=_ENTRY_POINT)
+    if name not in registered.names:
+        raise KbenchError(f"suite: {name!r} is not installed. {choices(name, installed_suites())}")
+    suite: ProtocolRules = registered[name].load()()
+    if (version := getattr(suite, "api_version", None)) not in API_VERSIONS:
+        raise KbenchError(f"suite: {name!r} declares api_version {version}; this kbench has 1 and 2.")
+    return suite
+
+
+def schema(suite: ProtocolRules) -> dict[str, Any]:
     """The JSON Schema of one suite's protocols."""
     task = record({"name": NAME}, {"data_sha256": DIGEST, **suite.task_schema.get("properties", {})})
     task["required"] += suite.task_schema.get("required", [])
@@ -207,3 +287,36 @@ def _whole_numbers(value: Any) -> Any:
     if isinstance(value, list):
         return [_whole_numbers(child) for child in value]
     return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+def changed(protocol: Protocol, changes: Mapping[str, Any]) -> Protocol:
+    """A variant with values replaced, each named by a dotted path such as `settings.sizes.test`."""
+    document = copy.deepcopy(protocol.document)
+    for path, value in changes.items():
+        *steps, last = path.split(".")
+        node: Any = document
+        for step in steps:
+            node = node[_key(node, step, path, new=False)]
+        node[_key(node, last, path, new=True)] = value
+    return parse_protocol(document, protocol.origin)
+
+
+def freeze(protocol: Protocol, target: Path, data_dir: Path | None = None) -> Protocol:
+    """Write the protocol to `target` with the digests of its data and items filled in."""
+    if target.suffix.lower() != ".json" and target.exists():
+        raise KbenchError(f"{target} is not a .json file, so it is left as it is. Give --output FILE.json.")
+    if target.resolve().parent == shipped.BENCHMARKS and target.exists():
+        raise KbenchError(f"{target} is a released protocol, which never changes. Give --output FILE.")
+    frozen = parse_protocol(protocol.suite.freeze(protocol, target, data_dir), target)
+    write_json(target, frozen.document)
+    warn_if_namesake(frozen)
+    return frozen
+
+
+def _key(node: Any, step: str, path: str, new: bool) -> str | int:
+    if isinstance(node, dict) and (new or step in node):
+        return step
+    if isinstance(node, list) and step.isdecimal() and int(step) < len(node):
+        return int(step)
+    hint = choices(step, node) if isinstance(node, dict) else ""
+    raise KbenchError(f"{path}: the protocol has nothing at {step!r}. {hint}".strip())

@@ -1,17 +1,23 @@
-"""Pinned data files: found on disk or downloaded, and checked against their SHA-256."""
+"""Pinned data files: found on disk or downloaded, whole or not at all, and checked against their SHA-256."""
 
 import functools
 import logging
 import os
+import re
 from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 
-from kbench.core import downloads, shipped
+from kbench.core import shipped
 from kbench.core.errors import KbenchError, choices
-from kbench.core.files import file_sha256
+from kbench.core.files import PARTIAL, file_sha256, replacing, sha256
+from kbench.core.progress import Progress
 from kbench.core.protocol import Protocol
 from kbench.core.redaction import redacted
 
+TIMEOUT_SECONDS = 30
+_CHUNK_BYTES = 2**16
 _HASHED_ONCE_BYTES = 2**26
 log = logging.getLogger(__name__)
 
@@ -34,8 +40,8 @@ def source_path(protocol: Protocol, name: str, data_dir: Path | None) -> Path:
             f"current folder. Correct the path, or save the file as {place}."
         )
     try:
-        return downloads.download(source, cache_home())
-    except downloads.DownloadError as error:
+        return download(source, cache_home())
+    except DownloadError as error:
         raise KbenchError(
             f"Cannot download {redacted(source['url'])}: {error}. Run the command again, or get the file "
             f"another way and save it as {place}."
@@ -62,7 +68,7 @@ def local_path(protocol: Protocol, name: str, data_dir: Path | None) -> Path | N
     # A checksum says that it is the same file, whatever folders its path names.
     if pin and data_dir and _is_file(flat := data_dir / Path(source["path"]).name) and _digest(flat) == pin:
         return flat
-    if "url" in source and _is_file(fetched := downloads.download_path(source, cache_home())):
+    if "url" in source and _is_file(fetched := download_path(source, cache_home())):
         if not pin or _digest(fetched) == pin:
             return fetched
         log.warning("%s is corrupt, so it is downloaded again.", fetched)
@@ -120,3 +126,69 @@ def _digest(path: Path) -> str:
 @functools.cache
 def _large_digest(path: Path, *_version: int) -> str:
     return file_sha256(path)
+
+
+class DownloadError(Exception):
+    """Why a file did not arrive, as a clause."""
+
+
+def download_path(source: Mapping[str, str], home: Path) -> Path:
+    # A protocol's text never chooses where kbench writes. Its suffix is kept, since readers go by it.
+    name = re.sub(r"[^\w.+-]", "_", Path(source["path"]).name, flags=re.ASCII)[-100:].strip(".")
+    return home / "data" / sha256(source["url"].encode(errors="replace"))[:16] / (name or "file")
+
+
+def download(source: Mapping[str, str], home: Path) -> Path:
+    import filelock
+    import pooch
+    import requests
+
+    path, pin = download_path(source, home), source.get("sha256")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        lock = filelock.FileLock(path.parent / ".lock").acquire()
+    except OSError as error:
+        raise DownloadError(f"cannot write to {path.parent} ({error.strerror}; set KBENCH_CACHE)") from None
+    with lock:
+        if path.is_file() and (not pin or file_sha256(path) == pin):
+            return path  # Another run fetched it while this one waited.
+        for leftover in path.parent.glob(f".*{PARTIAL}"):
+            with suppress(OSError):
+                leftover.unlink()
+        log.info("Downloading %s to %s", redacted(source["url"]), path)
+        with replacing(path) as scratch, Progress(path.name, "bytes") as progress:
+            transfer = _Transfer(progress)
+            fetch = pooch.HTTPDownloader(transfer, _CHUNK_BYTES, timeout=TIMEOUT_SECONDS)
+            try:
+                fetch(source["url"], str(scratch), None)
+            except requests.HTTPError as error:
+                raise DownloadError(
+                    f"the server answered {getattr(error.response, 'status_code', '')}"
+                ) from None
+            except (requests.RequestException, ValueError) as error:
+                if transfer.total < 0:
+                    raise DownloadError(f"no connection ({type(error).__name__})") from None
+                raise DownloadError(f"it was cut short after {scratch.stat().st_size:,} bytes") from None
+            if scratch.stat().st_size < transfer.total:
+                raise DownloadError(f"it was cut short after {scratch.stat().st_size:,} bytes")
+            if pin and (found := file_sha256(scratch)) != pin:
+                raise DownloadError(f"what came has SHA-256 {found}, but the protocol pins {pin}")
+    return path
+
+
+@dataclass
+class _Transfer:
+    """What pooch reports to. It sets the total once the server answers."""
+
+    progress: Progress
+    total: int = -1
+
+    def update(self, size: int) -> None:
+        self.progress.total = self.total or None
+        self.progress.advance(size)
+
+    def reset(self) -> None:
+        self.progress.done = 0
+
+    def close(self) -> None:
+        pass

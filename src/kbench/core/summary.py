@@ -11,8 +11,7 @@ from typing import Any
 from kbench.core.documents import DIGEST, FRACTION, INTERVAL, NAME, check_format, check_schema, read_json
 from kbench.core.errors import KbenchError
 from kbench.core.figures import Point
-from kbench.core.protocol import MAX_SEED, Protocol
-from kbench.core.suite import Job
+from kbench.core.protocol import MAX_SEED, Job, Protocol
 
 FORMAT_VERSION = 1
 TOLERANCE = 1e-9

@@ -21,6 +21,7 @@ from kbench.leaderboard.standings import Contestant, Division, divisions
 from kbench.runs.diff import Side
 from kbench.runs.mismatches import Key, metric_mismatches, same_samples
 from kbench.runs.scoring import compute_metrics
+from kbench.suites.base import exhibits_of
 
 _LITTER = (".DS_Store", "Thumbs.db", "desktop.ini")  # File managers leave these.
 
@@ -168,7 +169,7 @@ def _recompute(entry: Entry, protocol: Protocol, faults: list[str]) -> Mapping[K
 def _check_drawable(entry: Entry, result: Result) -> None:
     """The details feed the suite's figures, so one bad entry could stop the whole site."""
     try:
-        list(result.protocol.suite.exhibits([result]))
+        exhibits_of([result])
     except Exception as error:
         cause = error if isinstance(error, KbenchError) else repr(error)
         raise KbenchError(f"{entry.file}: its figures cannot be made: {cause}") from None

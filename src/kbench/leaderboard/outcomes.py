@@ -10,7 +10,7 @@ from kbench.core.errors import KbenchError
 from kbench.core.intervals import Outcomes
 from kbench.runs.finished import FinishedRun
 from kbench.runs.mismatches import Key
-from kbench.runs.tables import OUTCOMES, encode, parse_outcomes, read_table
+from kbench.runs.scoring import OUTCOMES, encode, parse_outcomes, read_table
 
 MAX_ROWS = 5_000_000
 MAX_UNPACKED_BYTES = 64 * 2**20

@@ -17,8 +17,8 @@ from kbench.leaderboard.layout import subfolders
 from kbench.leaderboard.trust import Trust, trust_of
 from kbench.models.options import with_paths
 from kbench.runs.mismatches import json_mismatches, metric_mismatches, outcome_mismatches
-from kbench.runs.request import Request
-from kbench.runs.runner import Run
+from kbench.runs.runner import Execution, Request, Runner
+from kbench.suites.base import suite_of
 
 _RERUN = "the rerun's outputs"
 
@@ -65,7 +65,7 @@ def _matching(folders: list[Path], patterns: Sequence[str], noun: str) -> list[P
 
 
 def _downloaded(entry: Entry, protocol: Protocol) -> bool:
-    return getattr(protocol.suite.models[entry.summary.model.spec], "downloads", False)
+    return getattr(suite_of(protocol).models[entry.summary.model.spec], "downloads", False)
 
 
 def _reason_to_skip(entry: Entry, protocol: Protocol, choice: Choice) -> str | None:
@@ -79,17 +79,8 @@ def _rerun(member: CheckedEntry, protocol: Protocol, choice: Choice) -> Attempt:
     entry, claimed = member.entry, member.entry.summary
     with_paths(dict(claimed.model.options), _refuse)
     with tempfile.TemporaryDirectory() as scratch:
-        request = Request(
-            protocol,
-            claimed.model.spec,
-            claimed.model.options,
-            Path(scratch),
-            claimed.tasks,
-            workers=choice.workers,
-            data_dir=choice.data_dir,
-            cache=False,
-        )
-        run = Run(request)
+        request = Request(protocol, claimed.model.spec, claimed.model.options, claimed.tasks)
+        run = Runner(request, Execution(choice.workers, data_dir=choice.data_dir, cache=False), Path(scratch))
         summary = run.execute()
         outcomes = run.folder.read_outcomes(summary.tasks)
     claims = list(json_mismatches(_claims(claimed), _claims(summary), "summary", _RERUN))

@@ -11,8 +11,8 @@ from kbench.core.protocol import Protocol
 from kbench.core.summary import Result
 from kbench.leaderboard.eligibility import same_data
 from kbench.models.options import format_value
+from kbench.runs.diff import signs
 from kbench.runs.mismatches import Key, same_samples
-from kbench.runs.paired import signs
 
 
 @dataclass(frozen=True)

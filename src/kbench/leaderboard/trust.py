@@ -9,7 +9,8 @@ from kbench.core.protocol import Protocol
 from kbench.core.summary import Summary
 from kbench.leaderboard.eligibility import complete_tracks
 from kbench.leaderboard.entry import Entry
-from kbench.runs.request import Request
+from kbench.runs.runner import Request
+from kbench.suites.base import suite_of
 
 
 class Trust(StrEnum):
@@ -36,7 +37,7 @@ def trust_of(entry: Entry, protocol: Protocol) -> Trust:
         for option in model.options.values()
         for value in (option if isinstance(option, list) else [option])
     )
-    builtin = protocol.suite.models.get(model.spec) if model.kind == "builtin" else None
+    builtin = suite_of(protocol).models.get(model.spec) if model.kind == "builtin" else None
     rerunnable = builtin is not None and getattr(builtin, "reproducible", True)
     return Trust.REPRODUCIBLE if rerunnable and plain else Trust.SELF_REPORTED
 

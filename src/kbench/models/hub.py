@@ -1,4 +1,4 @@
-"""Which commit of a Hugging Face model a name stands for, found without loading the model."""
+"""Loading Hugging Face models: the commit that a name stands for, the device, and errors in plain words."""
 
 import re
 from collections.abc import Iterator
@@ -7,6 +7,7 @@ from pathlib import Path
 
 from kbench.core.errors import KbenchError, require
 
+DTYPES = ("float32", "bfloat16", "float16")
 # A repository of static embeddings has only the second.
 _MARKERS = ("config.json", "modules.json")
 
@@ -47,3 +48,15 @@ def loading(model_id: str) -> Iterator[None]:
             f"{model_id}: cannot load this model from a folder or the Hugging Face Hub: {cause}. "
             "Check the name, the revision and the network."
         ) from None
+
+
+def choose_device(device: str | None) -> str:
+    """The named device if it works, and by default a GPU where there is one."""
+    torch = require("torch", "hf")
+    if device is None:
+        return "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
+    try:
+        return str(torch.empty(1, device=device).device)
+    except (RuntimeError, AssertionError, TypeError, ImportError) as error:
+        cause = str(error).partition("\n")[0][:200].rstrip(".")
+        raise KbenchError(f"device: cannot use {device!r}: {cause}. Leave it out for the best one.") from None

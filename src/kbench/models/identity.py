@@ -18,15 +18,16 @@ from kbench.core.files import sha256
 from kbench.core.provenance import git_state
 from kbench.core.redaction import is_secret, redacted
 from kbench.core.summary import ModelRecord
-from kbench.models.options import content_sha256, defaults, format_value, with_paths
+from kbench.models.client import Client
+from kbench.models.options import content_sha256, format_value, with_paths
 from kbench.models.spec import Recipe
 
 _TRANSPORT = ("batch_size", "workers", "retries")
 
 
-def identify(recipe: Recipe, model: Any, without: Collection[str] = ()) -> ModelRecord:
-    usual = defaults(recipe.target) if recipe.is_factory else {}
-    transport = getattr(model, "transport", _TRANSPORT[1:] if recipe.suite.learns(model) else _TRANSPORT)
+def identify(recipe: Recipe, client: Client, without: Collection[str] = ()) -> ModelRecord:
+    model, usual = client.model, recipe.defaults
+    transport = getattr(model, "transport", _TRANSPORT[1:] if recipe.suite.learns(client) else _TRANSPORT)
     # A new option with a default in one of kbench's own models must not orphan runs and caches. A user's
     # default may name a file.
     plain = {k: v for k, v in usual.items() if recipe.code and isinstance(v, str | int | float)}
@@ -46,21 +47,21 @@ def identify(recipe: Recipe, model: Any, without: Collection[str] = ()) -> Model
         kind=recipe.kind,
         spec=redacted(recipe.spec),
         options=redacted(dict(recipe.options)),
-        disclosures=dict(recipe.suite.disclosures(model)),
+        disclosures=dict(recipe.suite.disclosures(client)),
     )
 
 
-def cache_key(recipe: Recipe, model: Any, record: ModelRecord) -> str | None:
+def cache_key(recipe: Recipe, client: Client, record: ModelRecord) -> str | None:
     """None for a model that stays out of the cache."""
-    if not getattr(model, "cached", recipe.kind != "builtin"):
+    if not getattr(client.model, "cached", recipe.kind != "builtin"):
         return None
-    grading = getattr(model, "grading", ())
-    return identify(recipe, model, without=grading).fingerprint if grading else record.fingerprint
+    grading = getattr(client.model, "grading", ())
+    return identify(recipe, client, without=grading).fingerprint if grading else record.fingerprint
 
 
-def model_provenance(recipe: Recipe, model: Any) -> dict[str, Any]:
-    facts = redacted(json.loads(json.dumps(getattr(model, "provenance", {}), default=str)))
-    facts = facts if isinstance(facts, dict) else {"note": facts}
+def model_provenance(recipe: Recipe, client: Client) -> dict[str, Any]:
+    stated = redacted(json.loads(json.dumps(getattr(client.model, "provenance", {}), default=str)))
+    facts: dict[str, Any] = stated if isinstance(stated, dict) else {"note": stated}
     if recipe.code:
         facts |= {**git_state(recipe.code.root, *recipe.code.sources), "files": recipe.code.digests}
     return facts
@@ -70,11 +71,11 @@ def _name(recipe: Recipe) -> str:
     if recipe.code and recipe.kind == "file":
         return f"{Path(recipe.code.entry).stem}:{recipe.code.attribute}"
     if recipe.model_id:
-        return recipe.spec.removesuffix(recipe.model_id) + with_paths(recipe.model_id, _base)
+        return recipe.spec.removesuffix(recipe.model_id) + str(with_paths(recipe.model_id, _base))
     return recipe.spec
 
 
-def _fingerprint(recipe: Recipe, model: Any, options: dict[str, Any]) -> str | None:
+def _fingerprint(recipe: Recipe, model: object, options: dict[str, Any]) -> str | None:
     own = getattr(model, "fingerprint", None)
     own = own() if callable(own) else own
     if recipe.kind == "live" and own is None:

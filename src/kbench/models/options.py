@@ -1,14 +1,15 @@
-"""A model's `-O` options: reading them, checking them, and the files that they name."""
+"""A model's `-O` options: reading them, checking their values, and the files that they name."""
 
 import inspect
 import json
 import os
 from collections.abc import Callable, Iterable, Mapping
+from numbers import Integral
 from pathlib import Path
 from typing import Any
 
 from kbench.core.documents import canonical_sha256
-from kbench.core.errors import KbenchError, choices
+from kbench.core.errors import KbenchError
 from kbench.core.files import file_sha256
 
 REQUIRED = inspect.Parameter.empty
@@ -45,26 +46,15 @@ def format_value(value: Any) -> str:
 
 def as_json(options: Mapping[str, Any]) -> dict[str, Any]:
     try:
-        return json.loads(json.dumps(dict(options), default=os.fspath, allow_nan=False))
+        return dict(json.loads(json.dumps(dict(options), default=os.fspath, allow_nan=False)))
     except (TypeError, ValueError):
         raise KbenchError("Options must be JSON values or paths. Otherwise, pass a built model.") from None
 
 
-def defaults(factory: Callable[..., Any]) -> dict[str, Any]:
+def defaults(factory: Callable[..., object]) -> dict[str, Any]:
     """The options that a factory takes, with their defaults or `REQUIRED`."""
     parameters = inspect.signature(factory).parameters.values()
     return {p.name: p.default for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)}
-
-
-def check_options(factory: Callable[..., Any], options: Mapping[str, Any], name: str) -> None:
-    known = defaults(factory)
-    takes_any = any(p.kind is p.VAR_KEYWORD for p in inspect.signature(factory).parameters.values())
-    for option in options:
-        if option not in known and not takes_any:
-            raise KbenchError(f"{name} has no option {option!r}. {choices(option, known)}")
-    for option, default in known.items():
-        if default is REQUIRED and option not in options:
-            raise KbenchError(f"{name} needs the option {option!r}. Add -O {option}=VALUE.")
 
 
 def with_strings(value: Any, replace: Callable[[str], Any]) -> Any:
@@ -95,3 +85,43 @@ def files_under(path: Path) -> dict[str, Path]:
 
 def content_sha256(path: Path) -> str:
     return canonical_sha256({name: file_sha256(file) for name, file in files_under(path).items()})
+
+
+def flag(name: str, value: Any) -> bool:
+    # `-O name=False` arrives as text, which would count as true.
+    if not isinstance(value, bool):
+        raise KbenchError(f"{name} must be true or false, in lower case, not {format_value(value)}.")
+    return value
+
+
+def whole(name: str, value: Any, least: int = 1, most: int = 2**31, step: int = 1) -> int:
+    if (
+        isinstance(value, bool)
+        or not isinstance(value, Integral)
+        or not least <= int(value) <= most
+        or value % step
+    ):
+        kind = "a whole number" if step == 1 else f"a multiple of {step}"
+        raise KbenchError(f"{name} must be {kind} from {least} to {most:,}, not {value!r:.60}.")
+    return int(value)
+
+
+def number(name: str, value: float, least: float) -> float:
+    if type(value) not in (int, float) or not value >= least:
+        raise KbenchError(f"{name} must be a number of at least {least}, not {format_value(value)}.")
+    return value
+
+
+def one_of(name: str, value: str, known: tuple[str, ...]) -> str:
+    if value not in known:
+        raise KbenchError(f"{name} must be one of {', '.join(known)}, not {format_value(value)}.")
+    return value
+
+
+def optional_whole(name: str, value: Any) -> int | None:
+    return None if value is None else whole(name, value)
+
+
+def context_length(model: object) -> int | None:
+    stated = getattr(model, "context_length", None)
+    return None if stated is None else whole("The model's context_length", stated, most=2**63 - 1)

@@ -3,35 +3,47 @@
 import copy
 import functools
 import inspect
-import pkgutil
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from kbench.core.errors import KbenchError, choices
-from kbench.core.suite import Suite
-from kbench.models import user_code
-from kbench.models.options import as_json, check_options
+from kbench.core.suite import Lifetime
+from kbench.models import backends, user_code
+from kbench.models.client import Client
+from kbench.models.options import REQUIRED, as_json, defaults
 
-# Each class takes the ID first, and loads nothing heavy until it is asked something.
-BACKENDS = {
-    "hf": "kbench.models.hf:HuggingFaceModel",
-    "st": "kbench.models.st:SentenceEmbedder",
-    "openai": "kbench.models.openai_api:OpenAIModel",
-    "lm-eval": "kbench.models.harness:HarnessModel",
-}
+
+class ModelRules:
+    """What a suite says of its models."""
+
+    methods: Collection[str]  # What a model must offer. "fit|generate" accepts either.
+    models: Mapping[str, Callable[..., object]]  # The built-in ones.
+    default_model: str
+
+    def lifetime(self, client: Client) -> Lifetime:
+        """How long one built model serves: a worker's whole run, one task, or all tasks in order."""
+        return "run"
+
+    def learns(self, client: Client) -> bool:
+        """Whether the run trains the model, in which case a `batch_size` option can change its outputs."""
+        return False
+
+    def disclosures(self, client: Client) -> Mapping[str, Any]:
+        """JSON scalars that divide the leaderboard: entries that differ are not ranked together."""
+        return {}
 
 
 @dataclass(frozen=True)
 class Recipe:
-    suite: Suite
+    suite: ModelRules
     kind: str  # builtin, backend, file, module or live
     spec: str
     options: Mapping[str, Any]
     code: user_code.UserCode | None = None
-    live: Any = None
+    live: object = None
 
     @functools.cached_property
     def target(self) -> Any:
@@ -40,7 +52,7 @@ class Recipe:
             return self.suite.models[self.spec]
         if self.kind == "backend":
             backend, _, model_id = self.spec.partition(":")
-            return functools.partial(pkgutil.resolve_name(BACKENDS[backend]), model_id)
+            return functools.partial(backends.named(backend), model_id)
         return self.code.load() if self.code else self.live
 
     @property
@@ -50,36 +62,58 @@ class Recipe:
 
     @property
     def is_factory(self) -> bool:
-        ready = any(_offers(self.target, method) for method in self.suite.methods)
+        ready = any(map(Client(self.target).offers, self.suite.methods))
         return inspect.isclass(self.target) or (callable(self.target) and not ready)
 
-    def build(self) -> Any:
+    @property
+    def defaults(self) -> dict[str, Any]:
+        """The options that the model names, with their defaults or `REQUIRED`."""
+        if self.kind == "backend":
+            return backend_defaults(self.target.func)
+        return defaults(self.target) if self.is_factory else {}
+
+    def takes(self, option: str) -> bool:
+        if self.kind == "backend":
+            return option in self.defaults or bool(self.target.func.open_options)
+        parameters = inspect.signature(self.target).parameters.values() if self.is_factory else ()
+        return option in self.defaults or any(p.kind is p.VAR_KEYWORD for p in parameters)
+
+    def build(self) -> Client:
         if self.is_factory:
-            check_options(self.target, self.options, self.spec)
-            model = self.target(**copy.deepcopy(self.options))
+            self._check_options()
+            client = Client(self.target(**copy.deepcopy(self.options)))
         elif self.options:
             raise KbenchError(f"{self.spec} is already built, so it takes no options.")
         else:
+            client = Client(self.target)
             # Training on one task must not carry over to the next.
-            anew = self.suite.lifetime(self.target) == "task" and self.suite.learns(self.target)
-            model = copy.deepcopy(self.target) if anew else self.target
-        if missing := [
-            method.replace("|", " or ") for method in self.suite.methods if not _offers(model, method)
-        ]:
+            if self.suite.lifetime(client) == "task" and self.suite.learns(client):
+                client = Client(copy.deepcopy(self.target))
+        if missing := [name.replace("|", " or ") for name in self.suite.methods if not client.offers(name)]:
             raise KbenchError(
                 f"{self.spec} has no method {' and no '.join(missing)}, which this protocol needs."
             )
-        return model
+        return client
+
+    def _check_options(self) -> None:
+        for option in self.options:
+            if not self.takes(option):
+                raise KbenchError(f"{self.spec} has no option {option!r}. {choices(option, self.defaults)}")
+        for option, default in self.defaults.items():
+            if default is REQUIRED and option not in self.options:
+                raise KbenchError(f"{self.spec} needs the option {option!r}. Add -O {option}=VALUE.")
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "target"}
 
 
-def _offers(model: Any, alternatives: str) -> bool:
-    return any(callable(getattr(model, name, None)) for name in alternatives.split("|"))
+def backend_defaults(backend: type[backends.Backend]) -> dict[str, Any]:
+    """A back end's own options, and those that it hands on to the classes that it builds on."""
+    options = {name: value for base in backend.__mro__[:-1] for name, value in defaults(base).items()}
+    return {name: value for name, value in options.items() if name != "model_id"}
 
 
-def recipe_for(suite: Suite, model: Any, options: Mapping[str, Any]) -> Recipe:
+def recipe_for(suite: ModelRules, model: object, options: Mapping[str, Any]) -> Recipe:
     options = as_json(options)
     model = suite.default_model if model is None else model
     if not isinstance(model, str):
@@ -87,7 +121,7 @@ def recipe_for(suite: Suite, model: Any, options: Mapping[str, Any]) -> Recipe:
     if model in suite.models:
         return Recipe(suite, "builtin", model, options)
     backend, _, model_id = model.partition(":")
-    if backend in BACKENDS:
+    if backend in backends.names():
         if not model_id:
             raise KbenchError(f"{model!r} names no model. Write {backend}:ID.")
         return Recipe(suite, "backend", model, options)
@@ -98,8 +132,8 @@ def recipe_for(suite: Suite, model: Any, options: Mapping[str, Any]) -> Recipe:
         return Recipe(suite, "module", model, options, user_code.from_module(place, attribute))
     if model.rstrip(":").endswith(".py"):
         raise KbenchError(f"{model}: name the class or factory too, as in {model.rstrip(':')}:MyModel.")
-    backends = ", ".join(f"{name}:ID" for name in BACKENDS)
+    prefixed = ", ".join(f"{name}:ID" for name in backends.names())
     raise KbenchError(
         f"Unknown model {model!r}. {choices(model, suite.models)} "
-        f"A model can also be file.py:Object, package.module:Object or {backends}."
+        f"A model can also be file.py:Object, package.module:Object or {prefixed}."
     )

@@ -1,8 +1,10 @@
-"""Text to tokens, by the same rules for every back end that has a Hugging Face tokenizer."""
+"""Text to tokens, by the same rules for every back end, and token sequences packed into prefix trees."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
+
+import numpy as np
 
 from kbench.core.errors import KbenchError, require
 from kbench.models.hub import loading
@@ -31,7 +33,7 @@ class Encoder:
 
     def plain(self, text: str) -> list[int]:
         """The text's own tokens. Lengths are checked by the caller, so the tokenizer need not warn."""
-        return self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
+        return list(self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
 
     def context(self, text: str) -> list[int]:
         """The tokens that start a sequence: one BOS if the tokenizer uses it, and no EOS."""
@@ -75,11 +77,12 @@ class Encoder:
                 "This model has no chat template, so it cannot take chat messages. Use text prompts."
             )
         try:
-            return self.tokenizer.apply_chat_template(
+            text: str = self.tokenizer.apply_chat_template(
                 [dict(message) for message in conversation], tokenize=False, add_generation_prompt=True
             )
         except jinja2.TemplateError as error:
             raise KbenchError(f"The model's chat template refuses a conversation: {error}") from None
+        return text
 
 
 def load_encoder(model_id: str, revision: str | None, trust_remote_code: bool = False) -> Encoder:
@@ -96,3 +99,50 @@ def load_encoder(model_id: str, revision: str | None, trust_remote_code: bool = 
 
 def as_conversation(prompt: str) -> Conversation:
     return [{"role": "user", "content": prompt}]
+
+
+@dataclass
+class Tree:
+    """Nodes in depth-first order. A node is a token after one particular prefix."""
+
+    tokens: list[int] = field(default_factory=list)
+    positions: list[int] = field(default_factory=list)
+    paths: dict[int, list[int]] = field(default_factory=dict)  # The nodes of each row, by its index.
+
+    def visible(self) -> np.ndarray:
+        """bool[nodes, nodes]: whether the second node is the first or one of its ancestors."""
+        last = np.zeros(len(self.tokens), np.int64)  # A node's descendants follow it without a gap.
+        for path in self.paths.values():
+            last[path] = np.maximum(last[path], path[-1])
+        nodes = np.arange(len(last))
+        return (nodes <= nodes[:, None]) & (nodes[:, None] <= last)
+
+
+def shared_length(first: Sequence[int], second: Sequence[int]) -> int:
+    pairs = enumerate(zip(first, second, strict=False))
+    return next((i for i, (a, b) in pairs if a != b), min(len(first), len(second)))
+
+
+def trees(rows: Sequence[Row], width: int, most: int) -> Iterator[Tree]:
+    """Trees of about `width` nodes. Only a row that is itself longer makes one of more than `most`.
+
+    A row's last token is predicted but never read, so it gets no node.
+    """
+    tree, path = Tree(), list[int]()
+    previous: Sequence[int] = ()
+    for index in sorted(range(len(rows)), key=lambda i: rows[i].tokens[:-1]):
+        read = rows[index].tokens[:-1]
+        shared = shared_length(previous, read)
+        size = len(tree.tokens) + len(read) - shared
+        # A cut means reading the shared part again, so it waits for a row that shares little.
+        if tree.paths and (
+            size > most or (size > width and (4 * shared < len(read) or size > 2 * width + shared))
+        ):
+            yield tree
+            tree, shared = Tree(), 0
+        path = [*path[:shared], *range(len(tree.tokens), len(tree.tokens) + len(read) - shared)]
+        tree.tokens += read[shared:]
+        tree.positions += range(shared, len(read))
+        tree.paths[index], previous = path, read
+    if tree.paths:
+        yield tree

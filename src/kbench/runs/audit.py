@@ -3,9 +3,11 @@
 import copy
 import functools
 import logging
+import math
+import os
 import secrets
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,32 +16,25 @@ from kbench.core.documents import write_json
 from kbench.core.errors import KbenchError
 from kbench.core.files import file_sha256
 from kbench.core.intervals import Outcomes
+from kbench.core.progress import Progress
 from kbench.core.protocol import MAX_SEED
+from kbench.core.redaction import HIDDEN
 from kbench.core.suite import Check, Job, Scores
-from kbench.models.identity import cache_key
-from kbench.runs.agreement import agreement, units_needed
+from kbench.models.client import Client
+from kbench.models.identity import identify
+from kbench.models.spec import Recipe, recipe_for
 from kbench.runs.finished import AUDIT, FinishedRun
 from kbench.runs.folder import SUMMARY
-from kbench.runs.progress import progress
-from kbench.runs.rebuilding import rebuild
+from kbench.runs.runner import Execution
 from kbench.runs.scoring import checked_plan, score_task
-from kbench.runs.worker import Order, Worker
+from kbench.runs.workers import Worker, batches
+from kbench.suites.base import Audits, Suite, suite_of
 
 FORMAT_VERSION = 1
 FURTHER_SEEDS = 30
+FALSE_ALARMS = 0.005  # For all of a run's metrics together. A suite's controls may take as much again.
+_LOCAL_BACKENDS = ("hf", "st")
 log = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class AuditRequest:
-    run: Path
-    trust: bool = False
-    seed: int | None = None  # None takes one that no one could have known.
-    model: str | None = None
-    options: Mapping[str, Any] = field(default_factory=dict)
-    data_dir: Path | None = None
-    batch_size: int | None = None
-    cache: Path | bool = True
 
 
 @dataclass(frozen=True)
@@ -57,15 +52,24 @@ class Audit:
         return {"format_version": FORMAT_VERSION, "passed": self.passed, **asdict(self), "checks": checks}
 
 
-def audit(request: AuditRequest) -> Audit:
-    """Audit a run, and leave the verdict in its folder."""
-    run = FinishedRun.read(request.run)
+def audit(
+    path: Path,
+    execution: Execution,
+    *,
+    trust: bool = False,
+    seed: int | None = None,
+    model: str | None = None,
+    options: Mapping[str, Any] | None = None,
+) -> Audit:
+    """Audit a run, and leave the verdict in its folder. The seed is by default one that no one could know."""
+    run = FinishedRun.read(path)
     digest = file_sha256(run.folder.path / SUMMARY)
-    seed = secrets.randbelow(MAX_SEED) if request.seed is None else request.seed
+    seed = secrets.randbelow(MAX_SEED) if seed is None else seed
     _check_auditable(run, seed)
-    found = Audit(digest, seed, tuple(_Auditor(run, request, seed).checks()))
-    write_json(run.folder.path / AUDIT, found.to_json())
-    return found
+    auditor = _Auditor(run, *_rebuild(run, trust, model, options or {}), execution, seed)
+    result = Audit(digest, seed, tuple(auditor.checks()))
+    write_json(run.folder.path / AUDIT, result.to_json())
+    return result
 
 
 def _check_auditable(run: FinishedRun, seed: int) -> None:
@@ -84,42 +88,42 @@ def _check_auditable(run: FinishedRun, seed: int) -> None:
 
 
 class _Auditor:
-    def __init__(self, run: FinishedRun, request: AuditRequest, seed: int) -> None:
-        self.run, self.suite, self.seed = run, run.protocol.suite, seed
-        self.recipe, model = rebuild(run, request.trust, request.model, request.options)
+    def __init__(
+        self, run: FinishedRun, recipe: Recipe, client: Client, execution: Execution, seed: int
+    ) -> None:
+        self.run, self.suite, self.recipe, self.seed = run, suite_of(run.protocol), recipe, seed
         # A model is prepared as the run prepared it. Only the items that it is then asked are fresh.
         job_of = functools.partial(run.summary.deviations.job, run.protocol)
         tasks = [task for task in run.protocol.tasks if task in run.summary.tasks]
-        self.jobs = [job_of(task, request.data_dir, request.batch_size) for task in tasks]
-        self.suite.preflight([replace(job, seed=seed) for job in self.jobs], model)
-        self.learns = self.suite.learns(model)
-        self.worker = Worker(
-            self.recipe,
-            cache_key(self.recipe, model, run.summary.model) if request.cache else None,
-            request.cache if isinstance(request.cache, Path) else None,
-            self.jobs if self.suite.lifetime(model) == "curriculum" else (),
-            model,
+        self.jobs = [job_of(task, execution.data_dir, execution.batch_size) for task in tasks]
+        self.plan = functools.cache(
+            lambda task, seed: checked_plan(replace(self.jobs[tasks.index(task)], seed=seed))
         )
-        self.failed = False
+        self.suite.preflight(
+            [(replace(job, seed=seed), self.plan(job.task, seed)) for job in self.jobs], client
+        )
+        self.learns = self.suite.learns(client)
+        self.worker = replace(execution.worker(recipe, client, run.summary.model, self.jobs), client=client)
+        self.shown, self.failed = execution.progress, False
 
     def checks(self) -> Iterator[Check]:
         log.info("Auditing %s on the fresh seed %d.", self.run.summary.model.id, self.seed)
-        with progress(len(self.jobs), 0, shown=True) as advance:
+        with Progress("starting", "tasks", len(self.jobs), shown=self.shown) as progress:
             for job in self.jobs:
-                self.worker.model_for(job)
+                self.worker.client_for(job)
                 yield from self._fresh_seed(job)
-                yield from self.suite.controls(replace(job, seed=self.seed), self._builder(job))
-                advance(job.task, 1)
+                if isinstance(self.suite, Audits):
+                    yield from self.suite.controls(replace(job, seed=self.seed), self._builder(job))
+                progress.advance(1, job.task)
 
     def _scores(self, job: Job, seed: int) -> Scores:
-        job = replace(job, seed=seed)
-        plan = checked_plan(job)
-        orders = (Order(job, {i: self.suite.fill(job, unit)}, {}) for i, unit in enumerate(plan.units))
-        return score_task(job, plan, [self.worker.answer(order)[0].marks for order in orders])
+        job, plan = replace(job, seed=seed), self.plan(job.task, seed)
+        outputs = map(self.worker, batches(job, enumerate(plan.units), grouped=False))
+        return score_task(job, plan, [output.marks for [output] in outputs])
 
     def _fresh_seed(self, job: Job) -> Iterator[Check]:
         count = len(self.run.summary.metrics)
-        stored = {name: found for (task, name), found in self.run.outcomes.items() if task == job.task}
+        stored = {name: own for (task, name), own in self.run.outcomes.items() if task == job.task}
         scores = functools.cache(functools.partial(self._scores, job))
         fresh = scores(self.seed)
         for name in (name for name in job.protocol.metrics if name in stored or name in fresh.outcomes):
@@ -127,16 +131,16 @@ class _Auditor:
                 side = "the run" if name in stored else "the fresh seed"
                 yield Check(job.task, "fresh_seed", False, f"{name}: only {side} has it")
                 continue
-            found = agreement(stored[name], fresh.outcomes[name], count)
+            gap = agreement(stored[name], fresh.outcomes[name], count)
             detail = (
                 f"{name}: {stored[name].mean:.4f} in the run, {fresh.outcomes[name].mean:.4f} fresh, "
-                f"±{min(found.allowed, 1):.4f} allowed"
+                f"±{min(gap.allowed, 1):.4f} allowed"
             )
-            if found.units < units_needed(count):
-                detail += f"; {found.units} units are too few to fail"
+            if gap.units < units_needed(count):
+                detail += f"; {gap.units} units are too few to fail"
             if fresh.data_sha256 == self.run.summary.data_sha256.get(job.task):
                 detail += "; the seed does not change this task's items"
-            passed, why = (True, "") if found.agrees else self._second_look(job, name, stored[name], scores)
+            passed, why = (True, "") if gap.agrees else self._second_look(job, name, stored[name], scores)
             self.failed |= not passed
             yield Check(job.task, "fresh_seed", passed, detail + why)
 
@@ -147,12 +151,13 @@ class _Auditor:
         count = len(self.run.summary.metrics)
         above = agreement(stored, scores(self.seed).outcomes[name], count).difference > 0
         # Units that share one draw, such as a task's examples, do not show that draw's noise.
-        if not self.suite.independent_units and not self.failed:
+        independent = isinstance(self.suite, Audits) and self.suite.independent_units
+        if not independent and not self.failed:
             log.info("%s of %s differs, so up to %d more seeds are tried.", name, job.task, FURTHER_SEEDS)
             for seed in (seeds.stream(self.seed, "audit").random_raw(FURTHER_SEEDS) >> 11).tolist():
                 if (other := scores(seed).outcomes.get(name)) is not None:
-                    found = agreement(stored, other, count)
-                    if found.agrees or (found.difference > 0) != above:
+                    gap = agreement(stored, other, count)
+                    if gap.agrees or (gap.difference > 0) != above:
                         return True, f"; but seeds differ that much, as {seed} gave {other.mean:.4f}"
         again = scores(job.seed).outcomes.get(name) if self.learns else None
         if again is not None and not agreement(stored, again, count).agrees:
@@ -162,16 +167,99 @@ class _Auditor:
             )
         return False, ""
 
-    def _builder(self, job: Job) -> Callable[[], Any]:
-        def anew() -> Any:
+    def _builder(self, job: Job) -> Callable[[], Client]:
+        def anew() -> Client:
             # A new recipe loads a model's file again, so that not even its globals are shared.
-            return Worker(replace(self.recipe), None, None, self.worker.curriculum).model_for(job)
+            return Worker(replace(self.recipe), None, None, self.worker.curriculum).client_for(job)
 
-        def copied() -> Any:
+        def copied() -> Client:
             try:
-                return copy.deepcopy(self.worker.model)
+                return copy.deepcopy(self.worker.client_for(job))
             except Exception as error:
                 log.warning("The trained model cannot be copied (%s), so it is trained again.", error)
                 return anew()
 
         return copied if self.learns or self.worker.curriculum else anew
+
+
+@dataclass(frozen=True)
+class Agreement:
+    difference: float  # The mean over units, first less second.
+    allowed: float
+    units: int
+
+    @property
+    def agrees(self) -> bool:
+        return abs(self.difference) <= self.allowed
+
+
+def threshold(metrics: int) -> float:
+    """z, with the false alarms shared equally among the metrics."""
+    return math.sqrt(2 * math.log(2 * metrics / FALSE_ALARMS))
+
+
+def units_needed(metrics: int) -> int:
+    """With fewer, not even all right against all wrong would count as a difference."""
+    return math.floor(threshold(metrics) ** 2) + 1
+
+
+def agreement(first: Outcomes, second: Outcomes, metrics: int) -> Agreement:
+    """Whether two draws of a task gave the same score, but for chance.
+
+    Unit i of one draw is set against unit i of the other. For an honest model each difference d is as likely
+    as −d, and then Hoeffding's inequality gives P(|Σd| ≥ z √Σd²) ≤ 2 exp(−z²/2). That holds for any number
+    of units and any distribution, where a normal approximation would not be safe this far into the tail.
+    """
+    ours, theirs = (sums / sizes for sums, sizes in (first.units, second.units))
+    units = min(len(ours), len(theirs))
+    differences = ours[:units] - theirs[:units]
+    spread = math.sqrt(float(differences @ differences))
+    return Agreement(float(differences.mean()), threshold(metrics) * spread / units, units)
+
+
+def _rebuild(
+    run: FinishedRun, trust: bool, spec: str | None, options: Mapping[str, Any]
+) -> tuple[Recipe, Client]:
+    """The run's model again. The folder may come from anyone, so its word is not trusted.
+
+    `spec` and `options` stand in for what has moved or was not stored.
+    """
+    record, suite, where = run.summary.model, suite_of(run.protocol), run.folder.path
+    if record.kind == "live":
+        raise KbenchError(
+            f"{where}: its model was a Python object, which cannot be built again. Put it in a file, and "
+            "run that with --model FILE.py:Object."
+        )
+    spec = spec or record.spec
+    options = {**{name: value for name, value in record.options.items() if value != HIDDEN}, **options}
+    # Before the recipe, since even finding a module runs its package.
+    if not trust and (risk := _risk(suite, spec, options)):
+        raise KbenchError(f"{where}: to audit {spec!r:.200} would {risk}. If you trust it, add --trust.")
+    if not getattr(suite.models.get(spec), "reproducible", True):
+        raise KbenchError(f"{where}: {spec} repeats stored answers, so it cannot be asked fresh items.")
+    try:
+        recipe = recipe_for(suite, spec, options)
+    except KbenchError as error:
+        raise KbenchError(f"{error} If it has moved, name it with --model.") from None
+    client = recipe.build()
+    if identify(recipe, client).fingerprint != record.fingerprint:
+        raise KbenchError(
+            f"{where}: {spec} is no longer the model of this run: its code, options or files differ. Restore "
+            "them, name their new places with --model and -O, or run it again and audit that."
+        )
+    return recipe, client
+
+
+def _risk(suite: Suite, spec: str, options: Mapping[str, Any]) -> str | None:
+    """Judged by the spec that will be built, and not by the kind that the folder claims."""
+    backend, _, model_id = spec.partition(":")
+    if spec in suite.models:
+        return None
+    if backend in _LOCAL_BACKENDS:
+        if options.get("trust_remote_code", False) is not False:
+            return "run code from the model's repository"
+        # sentence-transformers runs a folder's own code without being asked.
+        return "load a folder, which may hold code" if os.path.exists(model_id) else None  # noqa: PTH110
+    if backend in ("openai", "lm-eval"):
+        return "send requests and keys, or run code, as the run's options say"
+    return "run that code"

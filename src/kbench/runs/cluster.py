@@ -1,13 +1,14 @@
-"""Running units on the workers of a Dask scheduler."""
+"""Running units on the workers of a Dask scheduler, which need share no disk with this machine."""
 
 import logging
 import tempfile
 import threading
 import time
 import uuid
+from collections.abc import Mapping
 from concurrent.futures import CancelledError, Future
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -16,8 +17,9 @@ import cloudpickle
 from kbench.core.errors import KbenchError, require
 from kbench.core.provenance import code_sha256
 from kbench.models.identity import identify
-from kbench.models.parcel import pack
-from kbench.runs.worker import Answer, Order, Worker
+from kbench.models.options import content_sha256, files_under, with_paths, with_strings
+from kbench.models.spec import Recipe
+from kbench.runs.workers import Batch, Output, Worker
 
 if TYPE_CHECKING:
     import distributed
@@ -26,14 +28,79 @@ else:
 
 CONNECT_SECONDS = 10
 log = logging.getLogger(__name__)
+MAX_SENT_BYTES = 256 * 2**20
 
 
-class Station(distributed.WorkerPlugin):
+@dataclass(frozen=True)
+class NamedFile:
+    """A file or folder that an option names."""
+
+    path: Path
+    sha256: str
+    content: Mapping[str, bytes] | None  # None where it is too large to send.
+
+    def place(self, scratch: Path) -> Path:
+        if self.path.exists() and content_sha256(self.path) == self.sha256:
+            return self.path
+        if self.content is None:
+            raise KbenchError(
+                f"{self.path} is too large to send (over {MAX_SENT_BYTES >> 20} MiB), and a worker has no "
+                "equal copy. Put one at the same path on every worker."
+            )
+        return _write(self.content, scratch / self.sha256 / self.path.name)
+
+
+@dataclass(frozen=True)
+class PackedRecipe:
+    """A model's recipe with the files that it names."""
+
+    recipe: Recipe
+    named: Mapping[str, NamedFile]
+
+    def unpack(self, scratch: Path) -> Recipe:
+        """The recipe, pointing at this machine's copies of its files."""
+        places = {text: str(file.place(scratch)) for text, file in self.named.items()}
+        recipe = replace(self.recipe, options=with_strings(self.recipe.options, lambda s: places.get(s, s)))
+        if recipe.model_id in places:
+            recipe = replace(recipe, spec=recipe.spec.removesuffix(recipe.model_id) + places[recipe.model_id])
+        # On a shared disk the code stays where it is, beside any data that it reads.
+        if (code := recipe.code) and not all(
+            (code.root / name).is_file() and (code.root / name).read_bytes() == source
+            for name, source in code.sources.items()
+        ):
+            recipe = replace(recipe, code=replace(code, root=_write(code.sources, scratch / "code")))
+        return recipe
+
+
+def pack(recipe: Recipe) -> PackedRecipe:
+    texts: list[str] = []
+    with_paths([recipe.model_id, recipe.options], texts.append)
+    return PackedRecipe(recipe, {text: _named(Path(text).absolute()) for text in texts})
+
+
+def _named(path: Path) -> NamedFile:
+    files = files_under(path)
+    small = sum(file.stat().st_size for file in files.values()) <= MAX_SENT_BYTES
+    return NamedFile(
+        path, content_sha256(path), {n: f.read_bytes() for n, f in files.items()} if small else None
+    )
+
+
+def _write(files: Mapping[str, bytes], root: Path) -> Path:
+    if not files:
+        root.mkdir(parents=True, exist_ok=True)
+    for name, content in files.items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_bytes(content)
+    return root
+
+
+class ModelPlugin(distributed.WorkerPlugin):  # type: ignore[misc]  # Dask is not type-checked.
     """One run's model on one Dask worker. As a plugin, it also reaches workers that join or restart."""
 
     def __init__(self, worker: Worker, fingerprint: str | None) -> None:
         # Opened only after the code check: other code may read it differently.
-        self.sealed = cloudpickle.dumps((worker, pack(worker.recipe), fingerprint))
+        self.pickled = cloudpickle.dumps((worker, pack(worker.recipe), fingerprint))
 
     def setup(self, worker: Any) -> None:
         self.lock = threading.Lock()  # A model need not be thread-safe.
@@ -43,19 +110,19 @@ class Station(distributed.WorkerPlugin):
     def teardown(self, worker: Any) -> None:
         self.scratch.cleanup()
 
-    def answer(self, order: Order, address: str) -> list[Answer]:
+    def ask(self, batch: Batch, address: str) -> list[Output]:
         with self.lock:
             if self.opened is None:
-                worker, parcel, fingerprint = cloudpickle.loads(self.sealed)
-                recipe = parcel.unpack(Path(self.scratch.name))
-                model = recipe.build()
-                if identify(recipe, model).fingerprint != fingerprint:
+                worker, packed, fingerprint = cloudpickle.loads(self.pickled)
+                recipe = packed.unpack(Path(self.scratch.name))
+                client = recipe.build()
+                if identify(recipe, client).fingerprint != fingerprint:
                     raise KbenchError(
                         f"The model has another fingerprint on the worker at {address}: its weights or a "
                         "file that it reads differ there."
                     )
-                self.opened = replace(worker, recipe=recipe, model=model)
-            return self.opened.answer(order)
+                self.opened = replace(worker, recipe=recipe, client=client)
+            return self.opened(batch)
 
 
 class Cluster:
@@ -68,7 +135,7 @@ class Cluster:
         try:
             for address, code in self.client.run(code_sha256, on_error="return").items():
                 _check_code(address, code, code_sha256())
-            self.client.register_plugin(Station(worker, fingerprint), name=self.name)
+            self.client.register_plugin(ModelPlugin(worker, fingerprint), name=self.name)
         except BaseException:
             self.close()
             raise
@@ -83,14 +150,14 @@ class Cluster:
             self.counted = time.monotonic()
         return 2 * max(1, self.workers)
 
-    def submit(self, order: Order) -> Future[list[Answer]]:
-        outer: Future[list[Answer]] = Future()
+    def submit(self, batch: Batch) -> Future[list[Output]]:
+        outer: Future[list[Output]] = Future()
 
-        def settle(inner: Future[list[Answer]]) -> None:
+        def settle(inner: Future[list[Output]]) -> None:
             try:
                 outer.set_result(inner.result())
             except distributed.KilledWorker:
-                outer.set_exception(_lost(f"Workers kept dying on {order.job.task}, perhaps out of memory"))
+                outer.set_exception(_lost(f"Workers kept dying on {batch.job.task}, perhaps out of memory"))
             except CancelledError:
                 outer.set_exception(_lost("The scheduler was lost, or cancelled the work"))
             except BaseException as error:
@@ -98,8 +165,8 @@ class Cluster:
 
         if self.client.status != "running":
             raise _lost("The scheduler was lost")
-        sealed = cloudpickle.dumps(order)
-        self.executor.submit(_answer, self.name, code_sha256(), sealed).add_done_callback(settle)
+        pickled = cloudpickle.dumps(batch)
+        self.executor.submit(_ask, self.name, code_sha256(), pickled).add_done_callback(settle)
         return outer
 
     def close(self) -> None:
@@ -122,17 +189,18 @@ def _lost(cause: str) -> KbenchError:
     return KbenchError(f"{cause}. Finished work is kept: run the same command again to resume.")
 
 
-def _check_code(address: str, found: object, due: str) -> None:
-    if found != due:
+def _check_code(address: str, got: object, expected: str) -> None:
+    if got != expected:
         has = (
-            f"other kbench code ({found[:12]}, not {due[:12]})"
-            if isinstance(found, str)
+            f"other kbench code ({got[:12]}, not {expected[:12]})"
+            if isinstance(got, str)
             else "no usable kbench"
         )
         raise KbenchError(f"The worker at {address} has {has}. Install the same kbench everywhere.")
 
 
-def _answer(name: str, code: str, sealed: bytes) -> list[Answer]:
+def _ask(name: str, code: str, pickled: bytes) -> list[Output]:
     worker = distributed.get_worker()
     _check_code(worker.address, code_sha256(), code)  # It may have joined after the first check.
-    return worker.plugins[name].answer(cloudpickle.loads(sealed), worker.address)
+    plugin: ModelPlugin = worker.plugins[name]
+    return plugin.ask(cloudpickle.loads(pickled), worker.address)

@@ -1,16 +1,36 @@
 """How two runs differ: in their numbers, sample by sample, and in what made them."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from kbench.core.intervals import Outcomes
+import numpy as np
+
+from kbench.core.intervals import MIN_DIFFERING, Outcomes, Z, bootstrap
 from kbench.core.protocol import Protocol
 from kbench.core.summary import Metric, Summary
 from kbench.runs.mismatches import Key, same_samples
-from kbench.runs.paired import Difference, differences
 
 FALSE_ALARMS = 0.05
+DECIMALS = 12  # Beyond these, a difference is rounding.
+MIN_DISCORDANT = 6  # Five that all fall one way do so by chance once in 16 times.
+_SURE = 10  # One resample in e¹⁰ could cross zero, where it takes one in 40.
+_BATCH = 128
+
+
+@dataclass(frozen=True)
+class Difference:
+    value: float
+    interval: tuple[float, float]
+    method: str
+    n: int
+    discordant: int  # Units on which the two differ.
+
+    @property
+    def sign(self) -> int:
+        """Which side of zero the whole interval lies on, or 0."""
+        return (self.interval[0] > 0) - (self.interval[1] < 0)
 
 
 @dataclass(frozen=True)
@@ -71,10 +91,10 @@ def diff(a: Side, b: Side) -> Diff:
     first, second = a.summary.by_key, b.summary.by_key
     obstacles = {key: _obstacle(a, b, key) for key in {**first, **second}}
     keys = [key for key, obstacle in obstacles.items() if not obstacle]
-    found = differences([(a.outcomes[key], b.outcomes[key]) for key in keys], a.protocol.seed)
+    gaps = differences([(a.outcomes[key], b.outcomes[key]) for key in keys], a.protocol.seed)
     paired = [
         Paired(first[key], second[key], difference, a.protocol.metrics[key[1]]["direction"])
-        for key, difference in zip(keys, found, strict=True)
+        for key, difference in zip(keys, gaps, strict=True)
     ]
     unpaired = [Unpaired(key, first.get(key), second.get(key), why) for key, why in obstacles.items() if why]
     return Diff(a, b, paired, unpaired, list(_changes(a.summary, b.summary)))
@@ -125,3 +145,85 @@ def _flat(value: Any, place: str = "") -> Iterator[tuple[str, Any]]:
             yield from _flat(child, f"{place}.{key}" if place else key)
     elif value is not None:
         yield place, value
+
+
+# Paired differences. docs/checking.md has the rule.
+
+
+def differences(pairs: Sequence[tuple[Outcomes, Outcomes]], seed: int) -> list[Difference]:
+    """The second of each pair less the first. Both must have the same samples and clusters."""
+    gaps = [_gap(*pair) for pair in pairs]
+    resampled = [i for i, gap in enumerate(gaps) if _varied(gap)]
+    ends = dict(zip(resampled, bootstrap([gaps[i] for i in resampled], seed), strict=True))
+    return [
+        Difference(
+            gap.mean,
+            _rounded(ends[i]) if i in ends else _adjusted_wald(gap),
+            "bootstrap" if i in ends else "adjusted-wald",
+            len(gap.units[0]),
+            _discordant(gap),
+        )
+        for i, gap in enumerate(gaps)
+    ]
+
+
+def signs(pairs: Iterable[tuple[Outcomes, Outcomes]], seed: int) -> list[int]:
+    """`sign` of each of `differences`, resampling only where the answer is in doubt."""
+    result: list[int] = []
+    doubtful: dict[int, tuple[Outcomes, Outcomes]] = {}
+    for i, pair in enumerate(pairs):
+        if _varied(gap := _gap(*pair)):
+            result.append(_sure_sign(gap.units[0]))
+            doubtful |= {} if result[i] else {i: pair}
+        else:
+            low, high = _adjusted_wald(gap)
+            result.append((low > 0) - (high < 0))
+    places = list(doubtful)
+    for batch in (places[start : start + _BATCH] for start in range(0, len(places), _BATCH)):
+        for i, difference in zip(batch, differences([doubtful[i] for i in batch], seed), strict=True):
+            result[i] = difference.sign
+    return result
+
+
+def _gap(first: Outcomes, second: Outcomes) -> Outcomes:
+    return Outcomes(np.round(second.values - first.values, DECIMALS), first.clusters)
+
+
+def _means(gap: Outcomes) -> np.ndarray:
+    return gap.values if gap.clusters is None else np.round(np.divide(*gap.units), DECIMALS)
+
+
+def _discordant(gap: Outcomes) -> int:
+    return int(np.count_nonzero(_means(gap) != 0))
+
+
+def _varied(gap: Outcomes) -> bool:
+    """Whether enough units differ from the commonest value for resampling to be wide enough."""
+    means = _means(gap)
+    # A value that all but 29 units share is also the commonest of the first 59.
+    values, counts = np.unique(means[: 2 * MIN_DIFFERING - 1], return_counts=True)
+    return int(np.count_nonzero(means != values[counts.argmax()])) >= MIN_DIFFERING
+
+
+def _adjusted_wald(gap: Outcomes) -> tuple[float, float]:
+    """A normal interval after adding two units of average size, one at +1 and one at −1."""
+    sums, sizes = gap.units
+    n, size = len(sums) + 2, len(gap.values) / len(sums)
+    centre = float(sums.sum()) / size / n
+    squares = float(np.square(sums - centre * sizes).sum()) / size**2 + 2 + 2 * centre**2
+    low, high = centre - Z * math.sqrt(squares) / n, centre + Z * math.sqrt(squares) / n
+    if _discordant(gap) < MIN_DISCORDANT:
+        low, high = min(low, 0.0), max(high, 0.0)
+    return max(low, -1.0), min(high, 1.0)
+
+
+def _rounded(ends: tuple[float, float]) -> tuple[float, float]:
+    # Thirds that cancel leave 1e-16, which must not count as excluding zero.
+    return round(ends[0], DECIMALS - 2) + 0.0, round(ends[1], DECIMALS - 2) + 0.0
+
+
+def _sure_sign(sums: np.ndarray) -> int:
+    """The sign of the mean, if Bernstein's inequality says that resampling would agree. Otherwise 0."""
+    mean = float(sums.mean())
+    spread = float(sums.var()) + float(sums.max() - sums.min()) * abs(mean) / 3
+    return int(np.sign(mean)) if abs(mean) > 1e-6 and len(sums) * mean**2 > 2 * _SURE * spread else 0

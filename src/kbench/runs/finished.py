@@ -58,15 +58,20 @@ def stored_protocol(folder: RunFolder, summary: Summary) -> Protocol:
     A protocol's data files are sought beside its origin.
     """
     document = read_json(folder.path / PROTOCOL)
-    origins = [shipped.protocols().get(summary.protocol)]
-    with suppress(ValueError, IndexError):
-        words = shlex.split(str(summary.provenance.get("command", "")))
-        origins.append(Path(words[words.index("--protocol") + 1]))
-    for origin in origins:
+    named = summary.provenance.get("protocol_file") or _named_in_command(summary)
+    for origin in (shipped.protocols().get(summary.protocol), Path(str(named))):
         with suppress(KbenchError, OSError, ValueError):
             if origin and origin.is_file() and read_json(origin) == document:
                 return parse_protocol(document, origin)
     return parse_protocol(document, folder.path / PROTOCOL)
+
+
+def _named_in_command(summary: Summary) -> str | None:
+    """For summaries without `protocol_file`, which record the file only in their command."""
+    with suppress(ValueError, IndexError):
+        words = shlex.split(str(summary.provenance.get("command", "")))
+        return words[words.index("--protocol") + 1]
+    return None
 
 
 @dataclass(frozen=True)
@@ -92,8 +97,8 @@ class FinishedRun:
         """The stored outcomes, once it is clear that they are those behind the summary's values."""
         outcomes = self.folder.read_outcomes(self.summary.tasks)
         for (task, name), metric in self.summary.by_key.items():
-            found = outcomes.get((task, name))
-            if found is None or abs(float(found.values.mean()) - metric.value) > TOLERANCE:
+            stored = outcomes.get((task, name))
+            if stored is None or abs(float(stored.values.mean()) - metric.value) > TOLERANCE:
                 raise KbenchError(
                     f"{self.folder.outcomes_file(task)}: does not give the {name} in {SUMMARY}. "
                     "Run `kbench verify` on the folder."

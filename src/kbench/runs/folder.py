@@ -16,7 +16,7 @@ from kbench.core.errors import KbenchError
 from kbench.core.files import PARTIAL, file_sha256, replacing, sha256, write_atomic
 from kbench.core.intervals import Outcomes
 from kbench.core.summary import Summary
-from kbench.runs.tables import encode, parse_outcomes, read_table
+from kbench.runs.scoring import encode, parse_outcomes, read_table
 
 FORMAT_VERSION = 1
 IDENTITY, PROTOCOL, ENVIRONMENT = "identity.json", "protocol.json", "environment.json"
@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 
 def stamp_of(unit_file: Path) -> dict[str, Any]:
     """What a unit records of its making: the code, the plan that it belongs to, and usage."""
-    return json.loads(pq.read_schema(unit_file).metadata[STAMP])
+    return dict(json.loads(pq.read_schema(unit_file).metadata[STAMP]))
 
 
 @dataclass(frozen=True)
@@ -106,7 +106,7 @@ class RunFolder:
 
     def read_outcomes(self, tasks: Iterable[str]) -> dict[tuple[str, str], Outcomes]:
         paths = map(self.outcomes_file, tasks)
-        return {key: found for path in paths for key, found in parse_outcomes(read_table(path), path).items()}
+        return {key: own for path in paths for key, own in parse_outcomes(read_table(path), path).items()}
 
     def table_file(self, task: str, name: str) -> Path:
         return self.path / "tables" / task / f"{name}.parquet"

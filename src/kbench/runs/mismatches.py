@@ -12,16 +12,16 @@ from kbench.core.summary import TOLERANCE, Metric
 Key = tuple[str, str]  # A task and a metric.
 
 
-def metric_mismatches(stored: Iterable[Metric], due: Iterable[Metric], source: str) -> Iterator[str]:
-    """`source` is the plural that gave `due`, such as "the outcomes"."""
+def metric_mismatches(stored: Iterable[Metric], expected: Iterable[Metric], source: str) -> Iterator[str]:
+    """`source` is the plural that gave `expected`, such as "the outcomes"."""
     unmatched = {(metric.task, metric.name): metric for metric in stored}
-    for right in due:
+    for right in expected:
         where = f"{right.name} of {right.task}"
-        if (found := unmatched.pop((right.task, right.name), None)) is None:
+        if (got := unmatched.pop((right.task, right.name), None)) is None:
             yield f"{where} is missing, though {source} give it."
             continue
         for field in ("value", "interval", "method", "n"):
-            has, want = getattr(found, field), getattr(right, field)
+            has, want = getattr(got, field), getattr(right, field)
             if next(json_mismatches(has, want, field, source), None):
                 has, want = (list(x) if isinstance(x, tuple) else x for x in (has, want))
                 yield f"{where}: the {field} is {has!r:.80}, but {source} give {want!r}."
@@ -29,34 +29,40 @@ def metric_mismatches(stored: Iterable[Metric], due: Iterable[Metric], source: s
         yield f"{name} of {task} is listed, but {source} do not give it."
 
 
-def json_mismatches(stored: Any, due: Any, place: str, source: str) -> Iterator[str]:
-    """Keys that only `due` has are passed over, since a later release may work out more."""
-    if isinstance(stored, Mapping) and isinstance(due, Mapping):
+def json_mismatches(stored: Any, expected: Any, place: str, source: str) -> Iterator[str]:
+    """Keys that only `expected` has are passed over, since a later release may work out more."""
+    if isinstance(stored, Mapping) and isinstance(expected, Mapping):
         for key, child in stored.items():
-            if key in due:
-                yield from json_mismatches(child, due[key], f"{place}.{key}", source)
+            if key in expected:
+                yield from json_mismatches(child, expected[key], f"{place}.{key}", source)
             else:
                 yield f"{place}.{key} is stored, but {source} do not give it."
-    elif isinstance(stored, list | tuple) and isinstance(due, list | tuple) and len(stored) == len(due):
-        for i, pair in enumerate(zip(stored, due, strict=True)):
+    elif (
+        isinstance(stored, list | tuple)
+        and isinstance(expected, list | tuple)
+        and len(stored) == len(expected)
+    ):
+        for i, pair in enumerate(zip(stored, expected, strict=True)):
             yield from json_mismatches(*pair, f"{place}[{i}]", source)
-    elif stored != due and not (_is_small(stored) and _is_small(due) and abs(stored - due) <= TOLERANCE):
-        yield f"{place} is {stored!r:.80}, but {source} give {due!r:.80}."
+    elif stored != expected and not (
+        _is_small(stored) and _is_small(expected) and abs(stored - expected) <= TOLERANCE
+    ):
+        yield f"{place} is {stored!r:.80}, but {source} give {expected!r:.80}."
 
 
-def outcome_mismatches(stored: Mapping[Key, Outcomes], due: Mapping[Key, Outcomes]) -> Iterator[str]:
-    for (task, name), right in due.items():
-        if (found := stored.get((task, name))) is None:
+def outcome_mismatches(stored: Mapping[Key, Outcomes], expected: Mapping[Key, Outcomes]) -> Iterator[str]:
+    for (task, name), right in expected.items():
+        if (got := stored.get((task, name))) is None:
             yield f"{name} of {task} is missing."
-        elif len(found.values) != len(right.values):
-            yield f"{name} of {task} has {len(found.values):,} samples, not {len(right.values):,}."
-        elif (rows := np.flatnonzero(np.abs(found.values - right.values) > TOLERANCE)).size:
+        elif len(got.values) != len(right.values):
+            yield f"{name} of {task} has {len(got.values):,} samples, not {len(right.values):,}."
+        elif (rows := np.flatnonzero(np.abs(got.values - right.values) > TOLERANCE)).size:
             more = f" {rows.size:,} samples differ in all." if rows.size > 1 else ""
-            has, want = found.values[rows[0]], right.values[rows[0]]
+            has, want = got.values[rows[0]], right.values[rows[0]]
             yield f"{name} of {task}: sample {rows[0]} is {has}, but the stored outputs give {want}.{more}"
-        elif not same_samples(found, right):
+        elif not same_samples(got, right):
             yield f"{name} of {task} has other clusters than the items give."
-    for task, name in sorted(stored.keys() - due.keys()):
+    for task, name in sorted(stored.keys() - expected.keys()):
         yield f"{name} of {task} is stored, but the outputs do not give it."
 
 
@@ -68,16 +74,16 @@ def same_samples(a: Outcomes, b: Outcomes) -> bool:
     return np.array_equal(first, second)
 
 
-def table_mismatches(stored: pa.Table, due: pa.Table) -> Iterator[str]:
+def table_mismatches(stored: pa.Table, expected: pa.Table) -> Iterator[str]:
     """By content, since Parquet's bytes change with the library's version."""
-    if len(stored) != len(due):
-        yield f"has {len(stored):,} rows, not {len(due):,}."
+    if len(stored) != len(expected):
+        yield f"has {len(stored):,} rows, not {len(expected):,}."
         return
     for name in stored.column_names:
-        if name not in due.column_names:
+        if name not in expected.column_names:
             yield f"has a column {name!r:.80} that the run does not give."
-        elif not stored[name].equals(due[name]):
-            has, want = stored[name].to_pylist(), due[name].to_pylist()
+        elif not stored[name].equals(expected[name]):
+            has, want = stored[name].to_pylist(), expected[name].to_pylist()
             yield from list(json_mismatches(has, want, name, "the items and outputs"))[:1]
 
 

@@ -1,34 +1,93 @@
 """Running a model under a protocol, into a run folder."""
 
-import itertools
 import logging
 import re
+import shlex
 import uuid
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from datetime import UTC, datetime
 from pathlib import Path
+from typing import Any
 
-from kbench.core import provenance
+from kbench.core import provenance, shipped
 from kbench.core.documents import canonical_sha256, write_json
 from kbench.core.errors import KbenchError
 from kbench.core.files import write_atomic
-from kbench.core.protocol import warn_if_namesake
-from kbench.core.suite import Job, Scores, Unit
-from kbench.core.summary import Summary
+from kbench.core.progress import Progress
+from kbench.core.protocol import Protocol, warn_if_namesake
+from kbench.core.provenance import code_sha256
+from kbench.core.suite import Job, Scores
+from kbench.core.summary import Deviations, ModelRecord, Summary
+from kbench.models.client import Client
 from kbench.models.identity import cache_key, identify, model_provenance
-from kbench.models.spec import recipe_for
-from kbench.runs.executors import Crew, InProcess, LocalPool, collect
-from kbench.runs.folder import ENVIRONMENT, PROTOCOL, RunFolder
-from kbench.runs.progress import progress as progress_display
-from kbench.runs.request import Request
+from kbench.models.options import format_value
+from kbench.models.spec import Recipe, recipe_for
+from kbench.runs.folder import ENVIRONMENT, PROTOCOL, RunFolder, stamp_of
 from kbench.runs.resuming import Earlier, OpenTask, earlier_run, open_task
-from kbench.runs.scoring import mark_stored, score_task
-from kbench.runs.summarising import summarise
-from kbench.runs.tables import encode, outcomes_table, read_table
-from kbench.runs.worker import Order, Worker
+from kbench.runs.scoring import compute_metrics, encode, mark_stored, outcomes_table, read_table, score_task
+from kbench.runs.workers import Batch, Executor, InProcess, LocalPool, Output, Worker, batches, collect, cores
+from kbench.suites.base import suite_of
 
 log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Execution:
+    """How and where the work is done. None of it may change a number."""
+
+    workers: int | None = None
+    scheduler: object = None  # An address or a Dask client.
+    batch_size: int | None = None
+    data_dir: Path | None = None
+    cache: Path | bool = True
+    progress: bool = True
+
+    def __post_init__(self) -> None:
+        for flag, count in (("--workers", self.workers), ("--batch-size", self.batch_size)):
+            if count is not None and count < 1:
+                raise KbenchError(f"{flag} must be at least 1, not {count}.")
+        if self.workers and self.scheduler:
+            raise KbenchError("Give --workers or --scheduler, not both: a cluster has its own workers.")
+
+    def worker(self, recipe: Recipe, client: Client, record: ModelRecord, jobs: Sequence[Job]) -> Worker:
+        """A worker for these jobs, which has yet to build its own model."""
+        return Worker(
+            recipe,
+            cache_key(recipe, client, record) if self.cache else None,
+            self.cache if isinstance(self.cache, Path) else None,
+            jobs if recipe.suite.lifetime(client) == "curriculum" else (),
+        )
+
+
+@dataclass(frozen=True)
+class Request:
+    """What is to be measured."""
+
+    protocol: Protocol
+    model: object = None  # A spec, a live object, or None for the suite's default.
+    options: Mapping[str, Any] = field(default_factory=dict)
+    tasks: Sequence[str] = ()  # Globs or track names.
+    deviations: Deviations = field(default_factory=Deviations)
+
+    @property
+    def protocol_name(self) -> str:
+        """A released protocol's name, and otherwise its file."""
+        origin = self.protocol.origin
+        return origin.stem if origin.resolve().parent == shipped.BENCHMARKS else str(origin)
+
+    def command(self, model: ModelRecord) -> str:
+        """The command for the same numbers. It leaves out secrets, and how and where the work was done."""
+        words = ["kbench", "run", "--protocol", self.protocol_name, "--model", model.spec]
+        for name, value in model.options.items():
+            words += ["-O", f"{name}={format_value(value)}"]
+        for pattern in self.tasks:
+            words += ["--task", pattern]
+        for label in self.deviations.labels():
+            words += f"--{label}".split("=")
+        return shlex.join(words)
 
 
 @dataclass(frozen=True)
@@ -37,29 +96,37 @@ class Forecast:
     tokens: int
     done: int
 
+    @property
+    def total(self) -> int:
+        return self.items + self.done
+
     def __str__(self) -> str:
         left = f"{self.items:,} requests of about {self.tokens:,} tokens in all" if self.tokens else None
         done = f"; {self.done:,} are already done" if self.done else ""
         return f"To do: {left or f'{self.items:,} items'}{done}."
 
 
-class Run:
+class Runner:
     """A request with its model built and its folder chosen. Nothing is written before `execute`."""
 
-    def __init__(self, request: Request) -> None:
-        self.request, self.protocol, self.suite = request, request.protocol, request.protocol.suite
-        request.check()
+    def __init__(
+        self, request: Request, execution: Execution, output: Path | None = None, root: Path = Path("runs")
+    ) -> None:
+        """Without `output`, the folder is named after the protocol and the model, under `root`."""
+        self.request, self.execution = request, execution
+        self.protocol, self.suite = request.protocol, suite_of(request.protocol)
+        request.deviations.check(self.protocol)
         warn_if_namesake(self.protocol)
         self.code = provenance.own_code()  # Now, since a checkout may change during a long run.
         self.tasks = self.protocol.select(request.tasks)
         self.recipe = recipe_for(self.suite, request.model, request.options)
-        self.model = self.recipe.build()
-        self.record = identify(self.recipe, self.model)
-        self.curriculum = self.suite.lifetime(self.model) == "curriculum"
+        self.client = self.recipe.build()
+        self.record = identify(self.recipe, self.client)
+        self.curriculum = self.suite.lifetime(self.client) == "curriculum"
         # Training may not repeat exactly, so all of a task's outputs must come from one training.
-        self.trained = self.suite.learns(self.model) and self.suite.lifetime(self.model) != "run"
-        self.light = self.recipe.kind == "builtin" and getattr(self.model, "parallel", True)
-        if self.curriculum and (request.scheduler or (request.workers or 1) > 1):
+        self.trained = self.suite.learns(self.client) and self.suite.lifetime(self.client) != "run"
+        self.light = self.recipe.kind == "builtin" and self.client.flag("parallel", True)
+        if self.curriculum and (execution.scheduler or (execution.workers or 1) > 1):
             raise KbenchError("A curriculum model runs in one process. Leave out --workers and --scheduler.")
         self.identity = {
             "protocol_sha256": self.protocol.sha256,
@@ -70,7 +137,7 @@ class Run:
         }
         slug = re.sub(r"[^A-Za-z0-9_.]+", "-", self.record.id)[:60].strip("-.") or "model"
         name = f"{slug}-{canonical_sha256(self.identity)[:8]}"
-        self.folder = RunFolder(request.output or request.root / self.protocol.id / name)
+        self.folder = RunFolder(output or root / self.protocol.id / name)
 
     def dry_run(self) -> Forecast:
         self.folder.check_owner(self.identity)
@@ -89,14 +156,14 @@ class Run:
             scored = dict(self._work(tasks))
             environment = provenance.environment()
             write_json(self.folder.path / ENVIRONMENT, {"format_version": 1, **environment})
-            origins = {**environment, "model": model_provenance(self.recipe, self.model), **self.code}
-            summary = summarise(self.request, self.record, self.folder, scored, earlier.summary, origins)
+            origins = {**environment, "model": model_provenance(self.recipe, self.client), **self.code}
+            summary = _summarise(self.request, self.record, self.folder, scored, earlier.summary, origins)
             self.folder.seal(summary)
             return summary
 
     def _job(self, task: str) -> Job:
         return self.request.deviations.job(
-            self.protocol, task, self.request.data_dir, self.request.batch_size
+            self.protocol, task, self.execution.data_dir, self.execution.batch_size
         )
 
     def _open_tasks(self, earlier: Earlier, mend: bool) -> list[OpenTask]:
@@ -107,8 +174,8 @@ class Run:
                 tasks.append(open_task(job, self.folder, mend, whole=self.trained))
             elif job.task in self.tasks and "data_sha256" not in job.params:
                 open_task(job, self.folder, mend)  # Unpinned data may have changed under a finished task.
-        if asked := [task.job for task in tasks if task.missing]:
-            self.suite.preflight(asked, self.model)
+        if asked := [(task.job, task.plan) for task in tasks if task.missing]:
+            self.suite.preflight(asked, self.client)
         return tasks
 
     def _work(self, tasks: list[OpenTask]) -> Iterator[tuple[str, Scores]]:
@@ -117,46 +184,33 @@ class Run:
         yield from (self._finish(task) for task in tasks if not task.missing)
         by_name = {task.job.task: task for task in tasks}
         with (
-            closing(self._crew(sum(len(task.missing) for task in tasks))) as crew,
-            progress_display(forecast.items + forecast.done, forecast.done, self.request.progress) as advance,
+            closing(self._executor(sum(len(task.missing) for task in tasks))) as executor,
+            Progress("starting", "items", forecast.total, forecast.done, self.execution.progress) as progress,
         ):
-            orders = (order for task in tasks for order in self._orders(task, crew))
-            for order, answer in collect(crew, orders):
-                task = by_name[order.job.task]
-                self.folder.save_unit(order.job.task, answer.index, answer.parquet)
-                task.marks[answer.index] = answer.marks
-                advance(order.job.task, order.units[answer.index].size)
+            waiting = (batch for task in tasks for batch in self._batches(task, executor))
+            for batch, outputs in collect(executor, waiting):
+                task = by_name[batch.job.task]
+                for output in outputs:
+                    self.folder.save_unit(batch.job.task, output.index, output.parquet)
+                    task.marks[output.index] = output.marks
+                    progress.advance(batch.units[output.index].size, batch.job.task)
                 if len(task.marks) + len(task.stored) == len(task.plan.units):
                     yield self._finish(task)
 
-    def _orders(self, task: OpenTask, crew: Crew) -> Iterator[Order]:
-        def bundle(numbered: tuple[int, Unit]) -> object:
-            index, unit = numbered
-            if isinstance(crew, InProcess):
-                return index
-            if self.trained:
-                return None
-            return (unit.group,) if self.light and unit.group is not None else index
+    def _batches(self, task: OpenTask, executor: Executor[list[Output]]) -> Iterator[Batch]:
+        units = [(i, replace(unit, group=0)) for i, unit in task.missing] if self.trained else task.missing
+        grouped = (self.light or self.trained) and not isinstance(executor, InProcess)
+        return (replace(batch, plan=task.stamp) for batch in batches(task.job, units, grouped))
 
-        for _, units in itertools.groupby(task.missing, bundle):
-            yield Order(task.job, {i: self.suite.fill(task.job, unit) for i, unit in units}, task.stamp)
-
-    def _crew(self, units: int) -> Crew:
-        request = self.request
-        worker = Worker(
-            self.recipe,
-            cache_key(self.recipe, self.model, self.record) if request.cache else None,
-            request.cache if isinstance(request.cache, Path) else None,
-            [self._job(task) for task in self.tasks if self.curriculum],
-        )
-        if request.scheduler and units:
+    def _executor(self, units: int) -> Executor[list[Output]]:
+        execution = self.execution
+        worker = execution.worker(self.recipe, self.client, self.record, [*map(self._job, self.tasks)])
+        if execution.scheduler and units:
             from kbench.runs.cluster import Cluster
 
-            return Cluster(worker, self.record.fingerprint, request.scheduler)
-        size = request.workers or (_cores() if self.light else 1)
-        if min(size, units) > 1:
-            return LocalPool(worker, min(size, units))
-        return InProcess(replace(worker, model=self.model))
+            return Cluster(worker, self.record.fingerprint, execution.scheduler)
+        size = min(units, execution.workers or (cores() if self.light else 1))
+        return LocalPool(worker, size) if size > 1 else InProcess(replace(worker, client=self.client))
 
     def _finish(self, task: OpenTask) -> tuple[str, Scores]:
         job = task.job
@@ -176,7 +230,51 @@ def _forecast(tasks: Sequence[OpenTask]) -> Forecast:
     return Forecast(items, sum(unit.tokens for unit in missing), total - items)
 
 
-def _cores() -> int:
-    import loky
+def _summarise(
+    request: Request,
+    model: ModelRecord,
+    folder: RunFolder,
+    scored: Mapping[str, Scores],
+    earlier: Summary | None,
+    origins: Mapping[str, Any],
+) -> Summary:
+    """Join the newly scored tasks and the folder's earlier ones."""
+    protocol = request.protocol
+    outcomes = {(task, name): own for task in scored for name, own in scored[task].outcomes.items()}
+    metrics = compute_metrics(protocol, outcomes)
+    digests = {task: str(scores.data_sha256) for task, scores in scored.items()}
+    details = {task: scores.details for task, scores in scored.items()}
+    if earlier:
+        metrics += [metric for metric in earlier.metrics if metric.task not in scored]
+        digests, details = {**earlier.data_sha256, **digests}, {**earlier.details, **details}
+    tasks = [task for task in protocol.tasks if task in digests]
+    place = {task: i for i, task in enumerate(tasks)}
+    if tasks != protocol.select(request.tasks):  # The recorded command must give all of these numbers.
+        request = replace(request, tasks=tasks if len(tasks) < len(protocol.tasks) else ())
 
-    return loky.cpu_count()  # Unlike os.cpu_count, it respects affinity and container limits.
+    stamps = [stamp_of(path) for task in tasks for path in folder.unit_files(task)]
+    usage: Counter[str] = Counter()
+    for stamp in stamps:
+        usage.update(stamp["usage"])
+    makers = sorted({stamp["code_sha256"] for stamp in stamps})
+    if makers != [code_sha256()]:
+        log.warning("Some stored units were made by other kbench code; see provenance.unit_code_sha256.")
+
+    return Summary(
+        protocol=protocol.id,
+        protocol_sha256=protocol.sha256,
+        model=model,
+        deviations=request.deviations,
+        data_sha256={task: digests[task] for task in tasks},
+        metrics=tuple(sorted(metrics, key=lambda metric: place[metric.task])),
+        provenance={
+            "command": request.command(model),
+            "protocol_file": request.protocol_name,
+            "finished": datetime.now(UTC).isoformat(timespec="seconds"),
+            "unit_code_sha256": makers,
+            **origins,
+        },
+        outputs_sha256={task: folder.outputs_sha256(task) for task in tasks},
+        details={task: details[task] for task in tasks if details.get(task)},
+        usage=dict(sorted(usage.items())),
+    )

@@ -1,6 +1,5 @@
 """A sweep: an ordinary run for each point of a grid of models, options and protocol settings."""
 
-import inspect
 import itertools
 import logging
 import math
@@ -10,17 +9,16 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from kbench.core import freezing
 from kbench.core.documents import canonical_sha256
 from kbench.core.errors import KbenchError, choices
-from kbench.core.protocol import Protocol, load_protocol
+from kbench.core.protocol import Protocol, changed, freeze, load_protocol
 from kbench.core.redaction import redacted
 from kbench.core.sources import local_path
 from kbench.core.summary import Summary
-from kbench.models.options import defaults, format_value, parse_value
+from kbench.models.options import format_value, parse_value
 from kbench.models.spec import recipe_for
-from kbench.runs.request import Request
-from kbench.runs.runner import Forecast, Run
+from kbench.runs.runner import Execution, Forecast, Request, Runner
+from kbench.suites.base import suite_of
 
 MAX_POINTS = 1000
 Axes = Mapping[str, Sequence[Any]]
@@ -35,7 +33,7 @@ class Point:
 
     @property
     def coordinates(self) -> dict[str, Any]:
-        return redacted({**self.settings, **self.request.options})
+        return dict(redacted({**self.settings, **self.request.options}))
 
     def label(self, names: Sequence[str]) -> str:
         """The model, with those of its coordinates that are named."""
@@ -74,58 +72,65 @@ class Sweep:
     """`base` says what all runs share. They go under `output`, with the variants of the protocol."""
 
     def __init__(
-        self, base: Request, models: Sequence[str], options: Axes, settings: Axes, output: Path
+        self,
+        base: Request,
+        execution: Execution,
+        models: Sequence[str],
+        options: Axes,
+        settings: Axes,
+        output: Path,
     ) -> None:
         if both := set(options) & set(settings):
             raise KbenchError(f"{min(both)} is both an option and a setting. Sweep one of them at a time.")
         self.base, self.output, self.options, self.settings = base, output, options, settings
+        self.execution = execution
+        base.deviations.check(base.protocol)
         self.tasks = base.protocol.select(base.tasks)
         self.varying = [name for name, values in {**settings, **options}.items() if len(values) > 1]
-        self.models = self._own_options(list(dict.fromkeys(models)) or [base.protocol.suite.default_model])
+        self.models = self._own_options(
+            list(dict.fromkeys(models)) or [suite_of(base.protocol).default_model]
+        )
         if (size := _size(settings) * sum(map(_size, self.models.values()))) > MAX_POINTS:
             raise KbenchError(f"The grid has {size:,} points, past the limit of {MAX_POINTS:,}.")
 
     def forecasts(self) -> list[tuple[Point, Forecast]]:
         """Check every point, and say what is left of it. No model is asked anything."""
-        drafts = [
-            (changes, freezing.changed(self.base.protocol, changes)) for changes in _grid(self.settings)
-        ]
+        drafts = [(changes, changed(self.base.protocol, changes)) for changes in _grid(self.settings)]
         for name in self.base.protocol.sources if self.settings else ():
-            local_path(
-                self.base.protocol, name, self.base.data_dir
-            )  # Freezing would pin a changed file anew.
-        found = []
+            # Freezing would pin a changed file anew.
+            local_path(self.base.protocol, name, self.execution.data_dir)
+        forecasts = []
         for changes, draft in drafts:
-            shared = replace(self.base, root=self.output / "runs")
+            shared = self.base
             if draft.sha256 != self.base.protocol.sha256:
                 shared = replace(shared, protocol=self._frozen(draft, changes), tasks=())
             for model, axes in self.models.items():
                 for options in _grid(axes):
                     point = Point(replace(shared, model=model, options=options), model, changes)
-                    found.append((point, Run(point.request).dry_run()))
-        return found
+                    forecasts.append((point, self._runner(point).dry_run()))
+        return forecasts
 
     def execute(self, points: Sequence[Point]) -> Iterator[Finished]:
         for number, point in enumerate(points, 1):
             log.info("Point %d of %d: %s", number, len(points), point.label(self.varying))
-            run = Run(point.request)
+            run = self._runner(point)
             summary = run.execute()
             metrics = tuple(metric for metric in summary.metrics if metric.task in run.tasks)
             folder = run.folder.path
             del run  # Two models may not fit at once.
             yield Finished(point, folder, replace(summary, metrics=metrics))
 
+    def _runner(self, point: Point) -> Runner:
+        return Runner(point.request, self.execution, root=self.output / "runs")
+
     def _own_options(self, models: list[str]) -> dict[str, Axes]:
         """Each model with the options that it takes, so that a baseline can stand beside a tuned model."""
         taken: dict[str, Axes] = {}
         known: dict[str, Any] = {}
         for model in models:
-            recipe = recipe_for(self.base.protocol.suite, model, {})
-            names = defaults(recipe.target) if recipe.is_factory else {}
-            parameters = inspect.signature(recipe.target).parameters.values() if recipe.is_factory else ()
-            takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters)
-            taken[model] = {name: axis for name, axis in self.options.items() if takes_any or name in names}
-            known |= names
+            recipe = recipe_for(suite_of(self.base.protocol), model, {})
+            taken[model] = {name: axis for name, axis in self.options.items() if recipe.takes(name)}
+            known |= recipe.defaults
         for name in self.options:
             if not any(name in axes for axes in taken.values()):
                 raise KbenchError(f"No model of the sweep has the option {name!r}. {choices(name, known)}")
@@ -135,16 +140,14 @@ class Sweep:
         """A variant under a name of its own, so that it never passes for the protocol that it came from."""
         chosen = draft.select(self.base.tasks)
         if len(chosen) < len(draft.tasks):  # Freezing makes the items of every task that is left in.
-            draft = freezing.changed(draft, {"tasks": [draft.tasks[task] for task in chosen], "tracks": {}})
+            draft = changed(draft, {"tasks": [draft.tasks[task] for task in chosen], "tracks": {}})
         words = "-".join(
             f"{path.rpartition('.')[2]}-{format_value(value)}" for path, value in changes.items()
         )
         slug = re.sub(r"[^A-Za-z0-9_.]+", "-", f"{draft.document['name']}-{words}")[:60].strip("-.")
-        draft = freezing.changed(draft, {"name": f"{slug}-{canonical_sha256(draft.document)[:6]}"})
+        draft = changed(draft, {"name": f"{slug}-{canonical_sha256(draft.document)[:6]}"})
         target = self.output / "protocols" / f"{draft.id}.json"
-        return (
-            load_protocol(target) if target.is_file() else freezing.freeze(draft, target, self.base.data_dir)
-        )
+        return load_protocol(target) if target.is_file() else freeze(draft, target, self.execution.data_dir)
 
 
 def _size(axes: Axes) -> int:

@@ -14,7 +14,7 @@ from kbench.core import seeds
 from kbench.core.columns import to_arrow
 from kbench.core.errors import KbenchError
 from kbench.core.outputs import checked_array
-from kbench.models.settings import whole
+from kbench.models.options import whole
 from kbench.suites.keyed.items import Samples
 from kbench.suites.keyed.shapes import NEGATIVES, Chunk, Shape, power_of_two_within
 

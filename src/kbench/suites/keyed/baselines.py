@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from kbench.models.settings import whole
+from kbench.models.options import whole
 from kbench.suites.keyed.memory import Task
 from kbench.suites.keyed.packing import Packed, Packing
 

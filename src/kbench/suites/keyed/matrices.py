@@ -10,7 +10,7 @@ from abc import ABC, abstractmethod
 import numpy as np
 
 from kbench.core import seeds
-from kbench.models.settings import whole
+from kbench.models.options import whole
 from kbench.suites.keyed.baselines import Sized
 from kbench.suites.keyed.memory import Task
 

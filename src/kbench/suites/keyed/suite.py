@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 from kbench.core.suite import Cache, Check, Job, Plan, Scores, Suite, Unit
-from kbench.models.settings import context_length
+from kbench.models.options import context_length
 from kbench.suites.keyed import baselines, loading, matrices, protocols, tokens
 from kbench.suites.keyed.memory import task_of
 from kbench.suites.keyed.shapes import SPLITS, Block, Shape, blocks, chunks

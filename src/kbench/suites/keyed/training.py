@@ -13,7 +13,7 @@ import numpy as np
 from kbench.core import seeds
 from kbench.core.errors import KbenchError
 from kbench.core.protocol import MAX_SEED
-from kbench.models.settings import whole
+from kbench.models.options import whole
 from kbench.suites.keyed import items
 from kbench.suites.keyed.items import Samples
 from kbench.suites.keyed.shapes import Mix, Shape

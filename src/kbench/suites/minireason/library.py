@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from kbench.core import freezing
 from kbench.core.errors import KbenchError
 from kbench.core.files import sha256, write_atomic
 from kbench.core.protocol import MAX_SEED, load_protocol, parse_protocol
@@ -73,7 +72,7 @@ class TaskCollection:
         protocol = parse_protocol(document, target)  # Refuses a name that is unsafe in a path.
         for file, content in files.items():
             write_atomic(target.parent / file, content)
-        return freezing.freeze(protocol, target).origin
+        return protocol.freeze(protocol, target).origin
 
     def _generated(self) -> Iterator[tuple[str, Function, items.Items]]:
         for i, function in enumerate(self.task_list):

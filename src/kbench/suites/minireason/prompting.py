@@ -11,7 +11,7 @@ import pyarrow as pa
 from kbench.core.errors import KbenchError
 from kbench.core.outputs import checked_texts
 from kbench.core.suite import Cache, Job
-from kbench.models.settings import context_length
+from kbench.models.options import context_length
 from kbench.suites.minireason.items import Items
 from kbench.suites.minireason.registers import Form
 

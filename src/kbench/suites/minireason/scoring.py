@@ -52,7 +52,7 @@ def score(name: str, items: Items, outputs: pa.Table) -> Scores:
 
 def _parsed(name: str, items: Items, outputs: pa.Table) -> np.ndarray:
     """int[S, cells], with -1 throughout for an answer that cannot be read, so that every cell is wrong."""
-    from kbench.models.reasoning import final_answer
+    from kbench.models.client import final_answer
 
     if len(outputs) != len(items.test) or outputs["answer"].null_count:
         raise KbenchError(f"{name}: the stored answers are not one for each of {len(items.test)} inputs.")

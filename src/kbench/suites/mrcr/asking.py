@@ -10,8 +10,8 @@ from kbench.core.errors import KbenchError
 from kbench.core.intervals import Outcomes
 from kbench.core.outputs import checked_texts
 from kbench.core.suite import Cache, Job, Scores
-from kbench.models.reasoning import final_answer
-from kbench.models.settings import whole
+from kbench.models.client import final_answer
+from kbench.models.options import whole
 from kbench.suites.mrcr import prompts, scoring
 from kbench.suites.mrcr.predictions import Predictions
 from kbench.suites.mrcr.protocols import flag

@@ -6,7 +6,7 @@ from typing import Any
 
 from kbench.core.errors import KbenchError
 from kbench.core.suite import Job
-from kbench.models.settings import context_length
+from kbench.models.options import context_length
 from kbench.suites.mrcr import items, prompts
 from kbench.suites.mrcr.asking import budget
 from kbench.suites.mrcr.predictions import Predictions

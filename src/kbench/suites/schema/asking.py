@@ -10,7 +10,7 @@ import pyarrow as pa
 from kbench.core.errors import KbenchError
 from kbench.core.outputs import checked_array
 from kbench.core.suite import Cache, Job
-from kbench.models.settings import context_length
+from kbench.models.options import context_length
 from kbench.suites.schema.prompts import Question, Style
 
 _SCORE = struct.Struct("<d")

@@ -5,7 +5,7 @@ import typing
 from collections import Counter
 from collections.abc import Sequence
 
-from kbench.models.settings import whole
+from kbench.models.options import whole
 
 
 class LanguageModel(typing.Protocol):

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from kbench.core.errors import KbenchError, require
-from kbench.models.settings import whole
+from kbench.models.options import whole
 from kbench.models.tokens import Encoder
 from kbench.suites.schema.items import OPTIONS_KEY, parse_item, read_items
 from kbench.suites.schema.prompts import MAX_SHOTS, Style, draw_shots, questions

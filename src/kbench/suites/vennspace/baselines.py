@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from kbench.models.settings import whole
+from kbench.models.options import whole
 from kbench.suites.vennspace.vectors import MAX_DIMENSIONS
 
 _SIZES = (3, 4, 5)

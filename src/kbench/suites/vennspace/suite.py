@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from kbench.core.suite import Cache, Job, Plan, Scores, Suite, Unit
-from kbench.models.embeddinggemma import EmbeddingGemma
+from kbench.models.backends.st import EmbeddingGemma
 from kbench.suites.vennspace import protocols, vectors
 from kbench.suites.vennspace.baselines import Lexical
 

@@ -1,0 +1,231 @@
+"""Workers: asking the model for units, in this process or in a pool, and collecting their outputs."""
+
+from __future__ import annotations
+
+import itertools
+import json
+import logging
+import os
+import signal
+import threading
+import time
+import typing
+from collections import Counter, deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import FIRST_COMPLETED, BrokenExecutor, Future, wait
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Generic, TypeVar
+
+import pyarrow as pa
+
+from kbench.core.errors import KbenchError
+from kbench.core.provenance import code_sha256
+from kbench.core.sources import cache_home
+from kbench.core.suite import Job, Unit
+from kbench.models.cache import ModelCache
+from kbench.models.client import Client
+from kbench.models.spec import Recipe
+from kbench.runs.folder import STAMP
+from kbench.runs.scoring import encode
+from kbench.suites.base import Trains, suite_of
+
+MAX_DEATHS = 3
+log = logging.getLogger(__name__)
+R = TypeVar("R")
+_work: Callable[[Batch], object]  # In a pool's process.
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Units of one task, by index, that go to one worker together."""
+
+    job: Job
+    units: Mapping[int, Unit]
+    # Stamped on each unit's outputs, so that they are never resumed against other items.
+    plan: Mapping[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Output:
+    index: int
+    parquet: bytes
+    marks: pa.Table
+
+
+@dataclass
+class Worker:
+    """Asks the model for units: the same code in this process, a local worker and a Dask worker."""
+
+    recipe: Recipe
+    fingerprint: str | None = None  # The model's key in the cache. None keeps it out.
+    cache_dir: Path | None = None
+    curriculum: Sequence[Job] = ()
+    client: Client | None = None
+    prepared: list[str] = field(default_factory=list)
+
+    def __call__(self, batch: Batch) -> list[Output]:
+        try:
+            return [self._ask(batch, index, self.client_for(batch.job)) for index in batch.units]
+        except SystemExit as error:  # Its status, often 0, would pass for the run's.
+            raise RuntimeError("The model called sys.exit.") from error
+
+    def _ask(self, batch: Batch, index: int, client: Client) -> Output:
+        job, unit, suite = batch.job, batch.units[index], suite_of(batch.job.protocol)
+        if self.fingerprint:
+            client = Client(client.model, ModelCache(self.cache_dir or cache_home(), self.fingerprint))
+        # The code is hashed first, since a checkout may change during a long run.
+        code, before = code_sha256(), client.usage
+        outputs = suite.ask(job, unit, client)
+        usage = {**client.cache.counts, **(client.usage - before)}
+        stamp = {"code_sha256": code, "plan": batch.plan, "usage": usage}
+        outputs = outputs.replace_schema_metadata({STAMP: json.dumps(stamp)})
+        return Output(index, encode(outputs), suite.mark(job, unit, outputs))
+
+    def client_for(self, job: Job) -> Client:
+        """The model, built and prepared for the job's task."""
+        if self.client and self.prepared[-1:] == [job.task]:
+            return self.client
+        suite = suite_of(job.protocol)
+        if self.client is None or (self.prepared and suite.lifetime(self.client) == "task"):
+            self.client = None  # Freed first, since two may not fit.
+            self.client = self.recipe.build()
+        # A curriculum that resumes is first trained again on the tasks that it has finished.
+        tasks = [step.task for step in self.curriculum]
+        for step in self.curriculum[len(self.prepared) : tasks.index(job.task) + 1] if tasks else [job]:
+            self.prepared.append(step.task)
+            if isinstance(suite, Trains):
+                suite.prepare(step, self.client)
+        return self.client
+
+
+class Executor(typing.Protocol[R]):
+    @property
+    def window(self) -> int:
+        """How many batches to keep in flight. It bounds the memory that their items take."""
+
+    def submit(self, batch: Batch) -> Future[R]: ...
+
+    def close(self) -> None:
+        """Stop at once, dropping unfinished units."""
+
+
+class InProcess(Generic[R]):
+    window = 1
+
+    def __init__(self, work: Callable[[Batch], R]) -> None:
+        self.work = work
+
+    def submit(self, batch: Batch) -> Future[R]:
+        future: Future[R] = Future()
+        future.set_result(self.work(batch))
+        return future
+
+    def close(self) -> None:
+        pass
+
+
+class LocalPool(Generic[R]):
+    """loky, not the standard pool: it does not rerun a user's unguarded script, and it can kill workers."""
+
+    def __init__(self, work: Callable[[Batch], R], size: int) -> None:
+        self.work, self.size, self.window = work, size, 2 * size
+        self._start()
+
+    def _start(self) -> None:
+        import loky
+
+        threads = str(max(1, cores() // self.size))
+        libraries = ("OMP", "OPENBLAS", "MKL")
+        limits = {name: os.environ.get(name, threads) for name in (f"{x}_NUM_THREADS" for x in libraries)}
+        self.pool = loky.ProcessPoolExecutor(
+            self.size, initializer=_install, initargs=(self.work, os.getpid()), env=limits
+        )
+
+    def submit(self, batch: Batch) -> Future[R]:
+        try:
+            future: Future[R] = self.pool.submit(_do, batch)
+        except BrokenExecutor:
+            self.close()
+            self._start()
+            future = self.pool.submit(_do, batch)
+        return future
+
+    def close(self) -> None:
+        self.pool.shutdown(kill_workers=True)
+
+
+def cores() -> int:
+    import loky
+
+    return int(loky.cpu_count())  # Unlike os.cpu_count, it respects affinity and container limits.
+
+
+def batches(job: Job, units: Iterable[tuple[int, Unit]], grouped: bool) -> Iterator[Batch]:
+    """A batch for each unit or, if `grouped`, for each group of units, so that its items are made once."""
+
+    def key(numbered: tuple[int, Unit]) -> object:
+        index, unit = numbered
+        return (unit.group,) if grouped and unit.group is not None else index
+
+    for _, members in itertools.groupby(units, key):
+        yield Batch(job, {index: suite_of(job.protocol).fill(job, unit) for index, unit in members})
+
+
+def collect(executor: Executor[R], waiting: Iterable[Batch]) -> Iterator[tuple[Batch, R]]:
+    """Yield results as they come. After a failure, those in flight are still yielded before it is raised."""
+    fresh, again = iter(waiting), deque[Batch]()
+    running: dict[Future[R], Batch] = {}
+    deaths: Counter[tuple[str, int]] = Counter()
+    failure: BaseException | None = None
+    while True:
+        while not failure and len(running) < executor.window:
+            if (batch := again.popleft() if again else next(fresh, None)) is None:
+                break
+            running[executor.submit(batch)] = batch
+        if not running:
+            break
+        # The timeout lets Ctrl-C through on Windows, and a growing cluster get more units.
+        for future in wait(running, timeout=0.5, return_when=FIRST_COMPLETED).done:
+            batch = running.pop(future)
+            if (error := future.exception()) is None:
+                yield batch, future.result()
+            elif isinstance(error, BrokenExecutor):
+                deaths[key := (batch.job.task, min(batch.units))] += 1
+                if deaths[key] < MAX_DEATHS:
+                    log.warning("A worker died, so its work on %s is redone.", batch.job.task)
+                    again.append(batch)
+                else:
+                    failure = failure or KbenchError(
+                        f"A worker died {MAX_DEATHS} times on {batch.job.task}, perhaps out of memory. "
+                        "Finished work is kept: run again with fewer --workers or a smaller --batch-size."
+                    )
+            else:
+                failure = failure or error
+    if failure:
+        raise failure
+
+
+def _install(work: Callable[[Batch], object], parent: int) -> None:
+    global _work
+    _work = work
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent decides.
+    os.dup2(2, 1)  # What a model prints is not a result.
+    threading.Thread(target=_exit_with, args=(parent,), daemon=True).start()
+
+
+def _exit_with(parent: int) -> None:
+    """A parent that is killed outright cannot stop its workers."""
+    import psutil
+
+    try:
+        process = psutil.Process(parent)
+        while process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
+            time.sleep(0.25)
+    except psutil.NoSuchProcess:
+        pass
+    os._exit(1)
+
+
+def _do(batch: Batch) -> object:
+    return _work(batch)

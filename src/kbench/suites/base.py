@@ -1,0 +1,167 @@
+"""What a suite is: three steps, and the capabilities that it chooses to add.
+
+    plan: job -> units        ask: unit -> outputs        score: outputs -> outcomes
+
+Only `ask` sees the model. The others are pure functions, which is what lets any suite resume, run on many
+machines and be verified.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, cast
+
+from kbench.core import suite as version1
+from kbench.core.protocol import Job, Protocol, ProtocolRules
+from kbench.core.suite import Check, Lifetime, Plan, Scores, Unit, with_digests
+from kbench.models.client import Client
+from kbench.models.spec import ModelRules
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+    from kbench.core.figures import Exhibit
+    from kbench.core.summary import Result
+
+__all__ = ["Audits", "Client", "Exports", "Illustrates", "Inspects", "Suite", "Trains"]
+
+
+class Suite(ProtocolRules, ModelRules):
+    """A benchmark. Subclass it, with any capabilities, and name it in the `kbench.suites` entry point."""
+
+    api_version = 2
+
+    @abstractmethod
+    def plan(self, job: Job) -> Plan:
+        """Cut a task into units. Runs in the main process, for all tasks before any model is asked."""
+
+    @abstractmethod
+    def ask(self, job: Job, unit: Unit, client: Client) -> pa.Table:
+        """The model's checked, raw outputs for one unit. They are stored, so leave corpus text out."""
+
+    @abstractmethod
+    def score(self, job: Job, marks: pa.Table) -> Scores:
+        """Score a task from the marks of all its units, joined in order. Runs in the main process."""
+
+    # What may come between the steps.
+
+    def manifests(self, job: Job) -> Mapping[str, pa.Table]:
+        """Tables about the items, by name, stored before any model is asked."""
+        return {}
+
+    def preflight(self, plans: Sequence[tuple[Job, Plan]], client: Client) -> None:
+        """Refuse, before any work, tasks that this model cannot take, such as over-long prompts."""
+
+    def fill(self, job: Job, unit: Unit) -> Unit:
+        """Attach items that are too large to hold for all units at once. Runs in the main process."""
+        return unit
+
+    def mark(self, job: Job, unit: Unit, outputs: pa.Table) -> pa.Table:
+        """Reduce a unit's outputs to what `score` needs, on the worker that still holds its items."""
+        return outputs
+
+    def freeze(self, protocol: Protocol, target: Path, data_dir: Path | None) -> dict[str, Any]:
+        return with_digests(protocol, self.plan, data_dir)
+
+
+class Trains(ABC):
+    @abstractmethod
+    def prepare(self, job: Job, client: Client) -> None:
+        """Called before a built model's first unit of a task."""
+
+
+class Audits(ABC):
+    # True where a task's samples share no draw. The audit then takes one fresh seed's word for the noise.
+    independent_units: bool = False
+
+    @abstractmethod
+    def controls(self, job: Job, build: Callable[[], Client]) -> Iterable[Check]:
+        """Leak controls for `kbench audit`. `build` gives a model that is prepared for the task."""
+
+
+class Exports(ABC):
+    export_splits: Collection[str] = ("test",)
+
+    @abstractmethod
+    def export(self, jobs: Sequence[Job], output: Path) -> Iterable[Path]:
+        """Write the items as a data set, yielding each file once it is whole."""
+
+
+class Inspects(ABC):
+    @abstractmethod
+    def inspect(self, jobs: Sequence[Job]) -> Iterable[Check | Exhibit]:
+        """Self-checks of the items, and figures about them, for `kbench inspect`."""
+
+
+class Illustrates(ABC):
+    @abstractmethod
+    def exhibits(self, results: Sequence[Result]) -> Iterable[Exhibit]:
+        """The suite's own figures and tables, for a report or a leaderboard page."""
+
+
+def suite_of(protocol: Protocol) -> Suite:
+    """The protocol's suite, whichever version of the interface it was written for."""
+    suite = protocol.suite
+    return suite if isinstance(suite, Suite) else _Version1(cast(version1.Suite, suite))
+
+
+def exhibits_of(results: Sequence[Result]) -> list[Exhibit]:
+    """The figures and tables that their suite makes of some results."""
+    suite = suite_of(results[0].protocol)
+    return list(suite.exhibits(results)) if isinstance(suite, Illustrates) else []
+
+
+class _Version1(Suite, Trains, Audits, Exports, Inspects, Illustrates):
+    """Hands the hooks of an `api_version = 1` suite the model itself, in place of its client."""
+
+    def __init__(self, suite: version1.Suite) -> None:
+        self.suite = suite
+        self.methods, self.models, self.default_model = suite.methods, suite.models, suite.default_model
+        self.export_splits, self.independent_units = suite.export_splits, suite.independent_units
+
+    def plan(self, job: Job) -> Plan:
+        return self.suite.plan(job)
+
+    def score(self, job: Job, marks: pa.Table) -> Scores:
+        return self.suite.score(job, marks)
+
+    def manifests(self, job: Job) -> Mapping[str, pa.Table]:
+        return self.suite.manifests(job)
+
+    def fill(self, job: Job, unit: Unit) -> Unit:
+        return self.suite.fill(job, unit)
+
+    def mark(self, job: Job, unit: Unit, outputs: pa.Table) -> pa.Table:
+        return self.suite.mark(job, unit, outputs)
+
+    def export(self, jobs: Sequence[Job], output: Path) -> Iterable[Path]:
+        return self.suite.export(jobs, output)
+
+    def inspect(self, jobs: Sequence[Job]) -> Iterable[Check | Exhibit]:
+        return self.suite.inspect(jobs)
+
+    def exhibits(self, results: Sequence[Result]) -> Iterable[Exhibit]:
+        return self.suite.exhibits(results)
+
+    def ask(self, job: Job, unit: Unit, client: Client) -> pa.Table:
+        return self.suite.ask(job, unit, client.model, client.cache)
+
+    def preflight(self, plans: Sequence[tuple[Job, Plan]], client: Client) -> None:
+        self.suite.preflight([job for job, _ in plans], client.model)
+
+    def prepare(self, job: Job, client: Client) -> None:
+        self.suite.prepare(job, client.model)
+
+    def controls(self, job: Job, build: Callable[[], Client]) -> Iterable[Check]:
+        return self.suite.controls(job, lambda: build().model)
+
+    def lifetime(self, client: Client) -> Lifetime:
+        return self.suite.lifetime(client.model)
+
+    def learns(self, client: Client) -> bool:
+        return self.suite.learns(client.model)
+
+    def disclosures(self, client: Client) -> Mapping[str, Any]:
+        return self.suite.disclosures(client.model)

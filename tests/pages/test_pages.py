@@ -1,0 +1,159 @@
+import csv
+import html
+import re
+from xml.etree import ElementTree
+
+import matplotlib as mpl
+import pytest
+
+from kbench.core.figures import Chart, Gallery, Grid, Panel, Point, Series, Table
+from kbench.pages.charts import Drawing
+from kbench.pages.page import write_page
+from kbench.pages.styles import Palette, drawing
+
+
+def rows_of(file):
+    with file.open(encoding="utf-8", newline="") as stream:
+        return list(csv.DictReader(stream))
+
+
+def line(label, *xs, variant=""):
+    return Series(label, [Point(x, 0.5, (0.4, 0.7)) for x in xs], variant)
+
+
+def drawn(*panels, palette=None):
+    with drawing():
+        return Drawing(Chart("c", "", "", panels), palette or Palette()).figure()
+
+
+def test_every_figure_and_table_of_the_site_is_also_a_file(site):
+    page = (site / "small-v1.html").read_text(encoding="utf-8")
+    links = re.findall(r'href="(small-v1-files/[^"]+)"', page)
+    assert sorted(site / link for link in links) == sorted((site / "small-v1-files").iterdir())
+    for name in ("over-n.svg", "over-n.pdf", "capacity.csv", "capacity.md", "capacity.tex", "entries.csv"):
+        assert f"small-v1-files/{name}" in links
+    assert b"/Type3" not in (site / "small-v1-files" / "over-n.pdf").read_bytes()
+    assert 'href="small-v1.html"' in (site / "index.html").read_text(encoding="utf-8")
+
+
+def test_the_page_and_its_data_hold_every_value_with_its_interval(site, runs, summary_of):
+    page = (site / "small-v1.html").read_text(encoding="utf-8")
+    shown = re.findall(r'data-value="([^"]+)"><span class="value[^"]*">.*?"interval">\[(.*?), (.*?)\]', page)
+    due = [m for name in ("window", "exact", "bloom", "odd") for m in summary_of(runs / name)["metrics"]]
+    assert sorted(shown) == sorted((str(m["value"]), *(f"{end:.4f}" for end in m["interval"])) for m in due)
+    stored = rows_of(site / "small-v1-files" / "every-number.csv")
+    assert sorted([float(row[key]) for key in ("value", "low", "high")] for row in stored) == sorted(
+        [m["value"], *m["interval"]] for m in due
+    )
+
+
+def test_each_entry_has_its_trust_its_command_and_its_ties(site):
+    entries = {row["Entry"]: row for row in rows_of(site / "small-v1-files" / "entries.csv")}
+    assert (entries["window"]["Trust"], entries["odd"]["Trust"]) == ("reproducible", "self-reported")
+    assert entries["window"]["Command or source"].endswith("--model window -O bits=128")
+    ties = {row["Entry"]: row["acc9 ties"] for row in rows_of(site / "small-v1-files" / "N8_L4_V16.csv")}
+    assert ties == {"bloom": "a", "exact": "a", "window": "", "odd": ""}
+
+
+def test_names_and_notes_stay_text_in_every_format(site, hostile):
+    files = site / "small-v1-files"
+    page = (site / "small-v1.html").read_text(encoding="utf-8")
+    assert page.count("<script") == 1
+    assert all(text in html.unescape(page) for text in hostile)
+    [odd] = (row for row in rows_of(files / "entries.csv") if row["Entry"] == "odd")
+    assert odd["Notes"] == "'" + " ".join(hostile[1:])
+    assert r"=1+1 a\textbar{}b 50\%\_x" in (files / "entries.tex").read_text(encoding="utf-8")
+    for file in (files / "entries.md", site.parent / "reference" / "small-v1" / "README.md"):
+        assert r"\=1+1 a\|b 50%\_x" in file.read_text(encoding="utf-8")
+        assert "<script>" not in file.read_text(encoding="utf-8")
+
+
+def test_variants_and_trials_share_a_report_but_not_a_ranking(cli, runs, small, tmp_path, no_exhibits):
+    changes = [
+        "--set",
+        "name=other",
+        "--set",
+        "seed=1",
+        "--set",
+        'metrics=[{"name": "acc9", "interval": "wilson", "unit": "sample", "direction": "higher"}]',
+    ]
+    cli("protocol", "freeze", small, "--output", "other.json", *changes)
+    cli("run", "--protocol", "other.json", "--model", "exact", "--workers", 1, "--output", "variant")
+    cli("run", "--protocol", "other.json", "--model", "exact", "--workers", 1, "--output", "again")
+    cli("run", "--protocol", small, "--model", "exact", "--limit", 9, "--workers", 1, "--output", "trial")
+    cli("report", runs / "exact", "variant", "again", "trial", "trial/summary.json", "--output", "out/r.html")
+    page = (tmp_path / "out" / "r.html").read_text(encoding="utf-8")
+    assert re.findall("<h2>(Results.*?)</h2>", page) == [
+        "Results: small-v1",
+        "Results: other-v1",
+        "Results: small-v1, limit=9",
+    ]
+    labels = dict.fromkeys(row["label"] for row in rows_of(tmp_path / "out" / "r-files" / "every-number.csv"))
+    assert list(labels) == [
+        "exact [small-v1]",
+        "exact [other-v1, variant]",
+        "exact [other-v1, again]",
+        "exact [limit=9]",
+    ]
+    assert (tmp_path / "out" / "r-files" / "by-task.pdf").exists()  # The suite brought no figure.
+
+
+@pytest.mark.parametrize(
+    ("run", "output", "cause"),
+    [("nowhere", "r.html", "no such run"), ("exact", "summary.json", "one HTML file")],
+)
+def test_a_bad_request_for_a_report_names_its_cause(cli, runs, run, output, cause):
+    assert cause in cli("report", runs / run, "--output", output, status=2).stderr
+
+
+def test_every_kind_of_exhibit_is_drawn_with_safe_names_and_the_same_bytes(tmp_path, hostile, files_of):
+    series = [line(text, "a", text) for text in [*hostile, "_x", "nul\x00\ud800"]]
+    panels = [
+        Panel(hostile[-1], hostile[0], "", series, kind, levels={hostile[0]: 1}) for kind in ("bars", "dots")
+    ]
+    grid = Grid(hostile[0], [[0, 1], [12, -1]], [[False, True], [False, True]])
+    exhibits = [
+        Chart("../out", hostile[0], hostile[0], [*panels, Panel("empty", "", "", [], log_x=True)]),
+        Gallery("out", "", "", [(hostile[-1], [grid, Grid("none", [])])]),
+        Table("OUT", "", "", ["a"], [[1.5], ["text"]]),
+        Chart("nothing", "", "", []),
+    ]
+    files = write_page(tmp_path / "a" / "p.html", hostile[0], exhibits=exhibits)
+    with mpl.rc_context({"text.usetex": True, "lines.linewidth": 9}):
+        write_page(tmp_path / "b" / "p.html", hostile[0], exhibits=exhibits)
+    assert files_of(tmp_path / "a") == files_of(tmp_path / "b")
+    assert {file.stem for file in files.iterdir()} == {"out", "out-2", "OUT-3"}
+    for svg in files.glob("*.svg"):
+        assert not any("script" in element.tag for element in ElementTree.parse(svg).iter())
+    page = (tmp_path / "a" / "p.html").read_text(encoding="utf-8")
+    assert page.count("<script") == 1
+    assert page.count("l1 1m0 -1l-1 1") == 2  # The crosses on wrong cells.
+
+
+def test_a_line_has_its_band_and_the_chance_level():
+    [axes] = drawn(Panel("", "", "", [line("m", 4, 1, 2)], levels={"chance": 0.25})).axes
+    curve, level = axes.lines
+    assert (list(curve.get_xdata()), list(level.get_ydata())) == ([1, 2, 4], [0.25, 0.25])
+    assert set(axes.collections[0].get_paths()[0].vertices[:, 1]) == {0.4, 0.7}
+    assert [text.get_text() for text in axes.texts] == ["chance"]
+
+
+def test_categories_keep_an_order_that_suits_every_series():
+    [axes] = drawn(Panel("", "", "", [line("a", "0", "5"), line("b", "0", "3", "5", "10")], "dots")).axes
+    assert [tick.get_text() for tick in axes.get_xticklabels()] == ["0", "3", "5", "10"]
+
+
+def test_forty_series_each_look_different_and_keep_their_look_in_the_next_figure():
+    def looks(labels):
+        figure = drawn(Panel("", "", "", [line(label, 1, 2) for label in labels]), palette=palette)
+        assert figure.legends[0].get_window_extent().y1 < figure.axes[0].get_tightbbox().y0
+        assert figure.legends[0].get_window_extent().width < figure.bbox.width
+        return {
+            label: (c.get_color(), c.get_marker())
+            for label, c in zip(labels, figure.axes[0].lines, strict=True)
+        }
+
+    palette, labels = Palette(), [f"model(option={i})" for i in range(40)]
+    first = looks(labels)
+    assert len(set(first.values())) == 40
+    assert looks(labels[::-7]).items() <= first.items()
