@@ -1,0 +1,2 @@
+def overlap(context, ending):
+    return len(set(context) & set(ending))
