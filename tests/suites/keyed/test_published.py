@@ -1,5 +1,7 @@
 """keyed-v1 at full size, against a separate implementation and the author's figures."""
 
+import json
+
 import pytest
 
 from kbench.core.suite import Job
@@ -11,6 +13,7 @@ from kbench.suites.keyed.shapes import chunks
 GRID = [2**i for i in range(11)]
 ITEMS, LENGTH = [f"N{n}_L8_V16" for n in GRID], [f"N8_L{length}_V16" for length in GRID]
 MODELS = {"checksum4": Checksum(), "checksum8": Checksum(8), "keyblind8": Keyblind()}
+PUBLISHED = ("acc9", "pairwise_edit", "pairwise_other")
 
 
 def test_the_released_protocol_never_changes(keyed):
@@ -26,9 +29,19 @@ def test_the_protocol_pins_the_expected_digests(keyed, expected):
         assert (pins["validation"], pins["train"][0]) == ([due["validation"]], due["train0"])
 
 
-def test_the_author_published_96_figures_on_the_items_track(expected):
-    rows = [row for task in ITEMS for row in expected["published"][task].values()]
-    assert sum(figure is not None for row in rows for figure in row) == 96
+def test_kbenchs_leaderboard_has_each_of_the_authors_96_figures_on_the_items_track(root, cli, expected):
+    published, ours = {}, {}
+    for name, entry in (("checksum4", "checksum4"), ("checksum8", "checksum8"), ("keyblind8", "keyblind")):
+        folder = root / "reference/keyed-v1" / entry
+        # `diff` works each value out again from the entry's outcomes.
+        rows = json.loads(cli("diff", folder, folder, "--json").stdout)["metrics"]
+        compared = (row for row in rows if row["task"] in ITEMS and row["name"] in PUBLISHED)
+        ours |= {(name, row["task"], row["name"]): row["a"] for row in compared}
+        for task in ITEMS:
+            figures = zip(PUBLISHED, expected["published"][task][name], strict=True)
+            published |= {(name, task, metric): figure for metric, figure in figures if figure is not None}
+    assert len(published) == 96
+    assert ours == pytest.approx(published, abs=0.0005 + 1e-12)
 
 
 @pytest.mark.parametrize("task", dict.fromkeys(ITEMS + LENGTH))
@@ -41,7 +54,7 @@ def test_the_test_split_gives_the_expected_and_the_published_scores(task, keyed,
         found = {metric: outcomes.mean for metric, outcomes in scoring.outcomes(chunk.shape, marks).items()}
         assert found == pytest.approx(due[name], abs=1e-9)
         if task in ITEMS:
-            ours = [found.get(metric) for metric in ("acc9", "pairwise_edit", "pairwise_other")]
+            ours = [found.get(metric) for metric in PUBLISHED]
             assert ours == pytest.approx(expected["published"][task][name], abs=0.0005 + 1e-12)
 
 
