@@ -1,0 +1,169 @@
+"""The mixers and the backbone: every short cut against one plain pass over whole samples."""
+
+import runpy
+
+import pytest
+
+pytestmark = pytest.mark.real
+torch = pytest.importorskip("torch")
+nn = pytest.importorskip("kbench.nn")
+functional = torch.nn.functional
+
+NAMES = ["linear", "mamba2", "gla", "deltanet", "gdn", "gdn2", "attention"]
+CASES = [*((name, 32) for name in [*NAMES, "example"]), *((name, 5) for name in NAMES)]
+
+
+@pytest.fixture(params=CASES, ids=lambda case: f"{case[0]}-{case[1]}")
+def model(request, root):
+    name, state = request.param
+    mixer = nn.MIXERS.get(name) or runpy.run_path(str(root / "examples/keyed_mixer.py"))["Mixer"]
+    torch.manual_seed(0)
+    model = nn.Backbone(mixer, {"state": state}, vocabulary=40)
+    with torch.no_grad():  # Or a norm's weights, all 1, could be left out unseen.
+        for parameter in model.parameters():
+            parameter += 0.1 * torch.randn_like(parameter)
+    return model
+
+
+def features(model, tokens):
+    """[B, T, width]: the backbone as the docs give it, with no kernel and no short cut."""
+    with nn.plain_torch():
+        x = model.embedding(tokens)
+        for layer in model.layers:
+            x = x + layer.mixer(layer.mixer_norm(x))[0]
+            gate, value = layer.up(layer.mlp_norm(x)).chunk(2, 2)
+            x = x + layer.down(functional.silu(gate) * value)
+        return model.norm(x)
+
+
+def plain_loss(model, tokens):
+    logits = model.value_head(features(model, tokens))[:, -9:-1]
+    return functional.cross_entropy(logits.flatten(0, 1), tokens[:, -8:].flatten())
+
+
+def assert_close(got, expected):
+    assert got.shape == expected.shape
+    assert (got - expected).abs().max() <= 1e-4 * expected.abs().max()
+
+
+def assert_same_gradients(model, got, expected):
+    assert_close(got, expected)
+    names, parameters = zip(*model.named_parameters(), strict=True)
+    grads = (
+        torch.autograd.grad(y, parameters, allow_unused=True, materialize_grads=True) for y in (got, expected)
+    )
+    found = dict(zip(names, zip(*grads, strict=True), strict=True))
+    for name, (a, b) in found.items():
+        # A lone number's gradient is a sum that nearly cancels, so it is held to its module's scale.
+        module = name.rpartition(".")[0] if b.numel() == 1 else name
+        scale = max(pair[1].abs().max() for other, pair in found.items() if other.startswith(module))
+        assert (a - b).abs().max() <= 1e-4 * scale, name
+
+
+def test_the_table_names_seven_mixers():
+    assert list(nn.MIXERS) == NAMES
+
+
+@pytest.mark.parametrize(("state", "count"), [(4, 120_819), (8, 122_371), (16, 125_667), (32, 137_411)])
+def test_gdn2_has_the_authors_parameter_counts(state, count):
+    assert nn.Backbone(nn.MIXERS["gdn2"], {"state": state}).count_parameters() == count
+
+
+@pytest.mark.parametrize("length", [9, 110])
+def test_the_authors_step_is_the_loss_of_a_plain_pass(model, length):
+    tokens = torch.randint(16, (5, length))
+    assert_same_gradients(model, model.loss(tokens, 8), plain_loss(model, tokens))
+
+
+@pytest.mark.parametrize("same_opening", [True, False])
+def test_asking_every_key_is_the_loss_of_each_question_after_its_own_prefix(model, same_opening):
+    prefix, questions = torch.randint(40, (3, 19)), torch.randint(16, (3, 4, 10))
+    if same_opening:
+        questions[:, :, 0] = 39
+    whole = torch.cat([prefix.repeat_interleave(4, 0), questions.flatten(0, 1)], 1)
+    assert_same_gradients(model, model.every_key_loss(prefix, questions, 8), plain_loss(model, whole))
+
+
+def test_a_state_carried_in_short_pieces_gives_the_recognition_logit_of_one_pass(model):
+    tokens = torch.randint(40, (4, 12))
+    state = model.read(tokens[:, 1:3], model(tokens[:, :1])[1])
+    state = model(tokens[:, 3:8], state, 1)[1]
+    expected = model.recognition_head(features(model, tokens))[:, -1, 0]
+    assert_same_gradients(model, model.recognition_logit(tokens[:, 8:], state).sum(), expected.sum())
+
+
+def test_recall_feeds_back_the_likeliest_value_and_leaves_the_state_alone(model):
+    prefix, query = torch.randint(40, (2, 10)), torch.randint(40, (6, 2))
+    state = model.read(prefix)
+    recalled = model.recall(query, 8, state)
+    logits = model.value_head(
+        features(model, torch.cat([prefix.repeat_interleave(3, 0), query, recalled], 1))
+    )
+    assert torch.equal(recalled, logits[:, -9:-1].argmax(2))
+    assert_close(model.value_logits(torch.cat([query, recalled], 1), state), logits[:, 10:])
+
+
+def test_every_built_in_mixer_and_the_example_pass_the_check(model):
+    before = torch.get_rng_state()
+    nn.check_mixer(model, model.count_parameters())
+    assert torch.equal(before, torch.get_rng_state())
+    assert model.training
+
+
+@pytest.mark.parametrize("state", [4, 32])
+def test_the_state_holds_the_memory_and_three_inputs_and_nothing_else(state):
+    sizes = []
+    model = nn.Backbone(nn.MIXERS["gdn2"], {"state": state})
+    with torch.no_grad():
+        read = model.read(torch.zeros(5, 30, dtype=torch.int64))
+    nn.map_state(lambda part: sizes.append(part.untyped_storage().nbytes()), read)
+    assert sum(sizes) == 5 * 2 * (state * state + 3 * 3 * state) * 4
+
+
+@pytest.mark.parametrize("n", [4, 32])
+def test_gdn2_is_the_authors_layer_with_masked_key_channels(n):
+    torch.manual_seed(0)
+    mixer, u, keys = nn.MIXERS["gdn2"](32, state=n), torch.randn(2, 20, 32), max(16, n)
+    filters = mixer.convolution.T[:, None]
+    convolved = functional.conv1d(functional.pad(mixer.kvq(u).mT, (3, 0)), filters, groups=len(filters)).mT
+    k, v, q, more_k, more_q = functional.silu(convolved).split([n, n, n, keys - n, keys - n], 2)
+    q, k = (torch.cat(pair, 2) * (torch.arange(keys) < n) for pair in [(q, more_q), (k, more_k)])
+    q, k = (y / (y.square().sum(2, keepdim=True) + 1e-6).sqrt() for y in (q, k))
+    log_decay = -mixer.decay.log_rate.exp() * functional.softplus(mixer.decay.maps(u) + mixer.decay.bias)
+    b, w = mixer.erase(u).sigmoid(), mixer.write(u).sigmoid()
+    memory, outs = torch.zeros(2, keys, n), []
+    for t in range(20):
+        memory = log_decay[:, t, :, None].exp() * memory
+        memory = memory + k[:, t, :, None] * ((w * v)[:, t, None] - (b * k)[:, t, None] @ memory)
+        outs.append(q[:, t, None] @ memory / keys**0.5)
+    normed = functional.rms_norm(torch.cat(outs, 1), [n], mixer.norm.weight, 1e-5)
+    assert_close(mixer(u)[0], mixer.output(normed * mixer.gate(u).sigmoid()))
+
+
+def test_a_mixer_that_takes_layer_is_given_its_index():
+    def hybrid(width, layer, state=32):
+        return nn.MIXERS["attention" if layer else "gdn"](width, state)
+
+    model = nn.Backbone(hybrid, {"state": 8})
+    assert [type(layer.mixer) for layer in model.layers] == [nn.MIXERS["gdn"], nn.MIXERS["attention"]]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"stat": 8}, "'stat'. Its options: state"),
+        ({"state": 0}, "at least 1, not 0"),
+        ({"state": 2.5}, "whole"),
+    ],
+)
+def test_a_bad_option_is_named(options, message):
+    with pytest.raises(nn.MixerError, match=message):
+        nn.Backbone(nn.MIXERS["gdn2"], options)
+
+
+def test_rows_that_a_state_cannot_serve_are_refused():
+    model, tokens = nn.Backbone(nn.MIXERS["gdn2"]), torch.zeros(5, 4, dtype=torch.int64)
+    with pytest.raises(nn.ShapeError, match="5 rows of tokens can't be shared evenly among 2"):
+        model(tokens, model.read(tokens[:2]))
+    with pytest.raises(nn.ShapeError, match="state is not one that it gave"):
+        model(tokens, nn.Backbone(nn.MIXERS["gdn2"], {"state": 8}).read(tokens))
