@@ -8,7 +8,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from kbench.nn.mixers import RMS_EPSILON, MixerError, linear
+from kbench.nn import kernels
+from kbench.nn.kernels import block, dense
+from kbench.nn.kernels.dense import RMS_EPSILON
+from kbench.nn.mixers import FUSED, MixerError, Recurrent, linear
 from kbench.nn.recurrence import ShapeError
 
 State: TypeAlias = tuple[Any, ...]  # Each layer's mixer's state.
@@ -36,16 +39,29 @@ class Layer(nn.Module):
 
         Each row of `state` serves `repeats` rows of x.
         """
-        first = x.shape[1] - last
+        x, state = self._add_mixer(x, state, repeats, last, carry)
+        weights = self.mlp_norm.weight, self.up.weight, self.down.weight
+        if dense.fits(x, *weights):
+            x = dense.add_swiglu(x, *weights)
+        elif last:
+            gate, value = self.up(self.mlp_norm(x)).chunk(2, 2)
+            x = x + self.down(functional.silu(gate) * value)
+        return x, state
+
+    def _add_mixer(self, x: Tensor, state: Any, repeats: int, last: int, carry: bool) -> tuple[Tensor, Any]:
+        mixer = self.mixer
+        if isinstance(mixer, Recurrent) and type(mixer) in FUSED and x.shape[2] % 8 == 0:
+            mixer.check(x, state, repeats)
+            if kernels.usable(x, mixer.kvq.weight, *state or ()):
+                return block.add_mixer(x, state, mixer.weights(self.mixer_norm.weight), repeats, last, carry)
         if state is None:
-            mixed, state = self.mixer(self.mixer_norm(x))
+            mixed, state = mixer(self.mixer_norm(x))
         else:
             # Always a copy, since a mixer may change its state in place.
             copies = map_state(lambda part: part.repeat_interleave(repeats, 0), state)
-            mixed, state = self.mixer(self.mixer_norm(x), copies)
-        x = x[:, first:] + mixed[:, first:]
-        gate, value = self.up(self.mlp_norm(x)).chunk(2, 2)
-        return x + self.down(functional.silu(gate) * value), state
+            mixed, state = mixer(self.mixer_norm(x), copies)
+        first = x.shape[1] - last
+        return x[:, first:] + mixed[:, first:] if first else x + mixed, state
 
 
 class Backbone(nn.Module):
@@ -91,11 +107,13 @@ class Backbone(nn.Module):
 
     def value_logits(self, tokens: Tensor, state: State | None = None, last: int | None = None) -> Tensor:
         """As `forward`, without the state."""
-        return self.value_head(self.norm(self._run(tokens, state, last, carry=False)[0]))
+        logits: Tensor = self.value_head(self.norm(self._run(tokens, state, last, carry=False)[0]))
+        return logits
 
     def recognition_logit(self, tokens: Tensor, state: State | None = None) -> Tensor:
         """[B], at the last token."""
-        return self.recognition_head(self.norm(self._run(tokens, state, 1, carry=False)[0]))[:, 0, 0]
+        logits: Tensor = self.recognition_head(self.norm(self._run(tokens, state, 1, carry=False)[0]))
+        return logits[:, 0, 0]
 
     def log_probability(self, tokens: Tensor, length: int, state: State | None = None) -> Tensor:
         """[B]: of the last `length` tokens, which are values, given all before them."""

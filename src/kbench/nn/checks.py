@@ -28,7 +28,7 @@ def check_mixer(model: Backbone, max_parameters: int | None = None) -> None:
         generator = torch.Generator().manual_seed(0)
         x, other = torch.randn(2, ROWS, LENGTH, like.shape[1], generator=generator).to(like)
         for index, layer in enumerate(model.layers):
-            mixer = copy.deepcopy(layer.mixer)
+            mixer = copy.deepcopy(layer.get_submodule("mixer"))
             # A layer that starts at zero, as output maps often do, would hide every fault.
             for parameter in mixer.parameters():
                 if not parameter.any():

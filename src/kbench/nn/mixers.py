@@ -5,17 +5,19 @@ same shape and the next state: tensors with B rows, alone or in a tuple.
 """
 
 import math
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from kbench.nn.kernels.block import L2_EPSILON, Weights
+from kbench.nn.kernels.dense import RMS_EPSILON
 from kbench.nn.recurrence import ShapeError, scan
 
 TAPS = 4  # The convolution's width.
 FEWEST_KEYS = 16
-RMS_EPSILON, L2_EPSILON = 1e-5, 1e-6
 
 
 class MixerError(ValueError):
@@ -55,7 +57,10 @@ class Block(nn.Module):
         recent, *carried = state or [x.new_zeros(batch, TAPS - 1, channels)]
         inputs = torch.cat([recent, functional.linear(x, self.kvq.weight[:channels])], 1)
         taps = self.convolution[:, :channels]
-        k, v, q = functional.silu(sum(inputs[:, i : i + length] * taps[i] for i in range(TAPS))).chunk(3, 2)
+        convolved = inputs[:, :length] * taps[0]
+        for i in range(1, TAPS):
+            convolved = convolved.addcmul(inputs[:, i : i + length], taps[i])
+        k, v, q = functional.silu(convolved).chunk(3, 2)
         out, *carried = self.mix(x, q, k, v, *carried)
         # A copy, or the state would keep all the inputs alive.
         return self.output(self.norm(out) * self.gate(x).sigmoid()), (inputs[:, length:].clone(), *carried)
@@ -83,6 +88,24 @@ class Decay(nn.Module):
         step = functional.softplus(self.maps(x) + self.bias)
         return step, torch.exp(-self.log_rate.exp() * step)
 
+    def weights(self, channels: int) -> tuple[Tensor, Tensor, Tensor]:
+        """F as one matrix, δ and exp(A)."""
+        return _head(_product(self.maps), channels), _head(self.bias, channels), self.log_rate.exp()
+
+
+def _product(maps: Iterable[Any]) -> Tensor:
+    """The matrix of linear maps applied in turn."""
+    first, *later = maps
+    matrix: Tensor = first.weight
+    for part in later:
+        matrix = part.weight @ matrix
+    return matrix
+
+
+def _head(x: Tensor, count: int, axis: int = 0) -> Tensor:
+    """A slice costs a copy in the backward pass, even if it takes everything."""
+    return x.narrow(axis, 0, count) if x.shape[axis] > count else x
+
 
 class Recurrent(Block):
     """A block around `scan`, with q and k of unit length. It carries S [B, n, n]."""
@@ -101,6 +124,29 @@ class Recurrent(Block):
         q, memory = q * self.keys**-0.5, carried[0][:, None] if carried else None
         out, memory = scan(q[:, :, None], k[:, :, None], v[:, :, None], decay, erase, memory)
         return out.squeeze(2), memory.squeeze(1)
+
+    def check(self, x: Tensor, state: Any, repeats: int = 1) -> None:
+        super().check(x, state, repeats)
+        if state is not None and [y.shape for y in state[1:]] != [(len(state[0]), self.size, self.size)]:
+            raise ShapeError(f"{type(self).__name__}: the state is not one that it gave.")
+
+    def weights(self, norm: Tensor) -> Weights:
+        """For the kernel, which does `forward` and a built-in's `rule` in one, after an RMSNorm by `norm`."""
+        parts: dict[str, Any] = dict(self.named_children())
+        n = self.size
+        return Weights(
+            norm=norm,
+            kvq=_head(self.kvq.weight, 3 * n),
+            taps=_head(self.convolution, 3 * n, 1),
+            gate=_product(self.gate),
+            gate_bias=parts["gate"][1].bias,
+            out_norm=self.norm.weight,
+            output=self.output.weight,
+            sigmoids=[_head(parts[name].weight, n) for name in ("beta", "erase", "write") if name in parts],
+            decay=parts["decay"].weights(n) if "decay" in parts else None,
+            step_writes=isinstance(self, Mamba2),
+            keys=self.keys,
+        )
 
 
 class LinearAttention(Recurrent):
@@ -192,7 +238,7 @@ def _rotate(x: Tensor, positions: Tensor) -> Tensor:
     half = x.shape[2] // 2
     angles = positions[:, None] * 10_000.0 ** (-torch.arange(half, device=x.device) / max(half, 1))
     cos, sin = angles.cos().to(x.dtype), angles.sin().to(x.dtype)
-    a, b, odd = x.split([half, half, x.shape[2] % 2], 2)
+    a, b, odd = torch.split(x, [half, half, x.shape[2] % 2], 2)
     return torch.cat([a * cos - b * sin, a * sin + b * cos, odd], 2)
 
 
@@ -205,3 +251,6 @@ MIXERS: dict[str, type[nn.Module]] = {
     "gdn2": GatedDeltaNet2,
     "attention": Attention,
 }
+
+# Not their subclasses, which may compute something else.
+FUSED = frozenset(mixer for mixer in MIXERS.values() if issubclass(mixer, Recurrent))

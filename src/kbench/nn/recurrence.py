@@ -84,7 +84,7 @@ def _chunked(
     def cut(x: Tensor, filler: float = 0.0) -> Tensor:
         """[chunks, B, H, size, channels]. The filler tokens leave the state as it is."""
         x = torch.nn.functional.pad(x, (0, 0, 0, 0, 0, -length % size), value=filler)
-        return x.unflatten(1, (-1, size)).permute(1, 0, 3, 2, 4)
+        return torch.unflatten(x, 1, (-1, size)).permute(1, 0, 3, 2, 4)
 
     q, k, v, decay, erase = cut(q), cut(k), cut(v), cut(decay, 1.0), cut(erase)
     later = torch.ones(size, size, dtype=torch.bool, device=q.device).tril(-1)
@@ -95,7 +95,7 @@ def _chunked(
     solved = torch.linalg.solve_triangular(
         erases.tril(-1), torch.cat([v, erase * since_start], -1), upper=False, unitriangular=True
     )
-    own, carried = solved.split([v.shape[-1], k.shape[-1]], -1)
+    own, carried = torch.split(solved, [v.shape[-1], k.shape[-1]], -1)
     states, writes = [], []
     for write, erased, key, factor in zip(
         own, carried, faded[..., -1, :, :], since_start[..., -1, :], strict=True

@@ -39,13 +39,19 @@ def usable(*tensors: Tensor) -> bool:
     return not forced and all(x.is_cpu and x.dtype == torch.float32 and x.numel() for x in tensors)
 
 
+def apply(function: Any, *inputs: Any) -> tuple[Tensor, ...]:
+    """The results of a torch.autograd.Function."""
+    results = function.apply(*inputs)
+    return results if isinstance(results, tuple) else (results,)
+
+
 def padded(size: int) -> int:
     """Kernels work on whole vectors of eight."""
     return -(-size // 8) * 8
 
 
 def pad(x: Tensor, *sizes: int) -> Tensor:
-    """`x`, contiguous, with zeros that bring its last axes to `sizes`."""
+    """`x`, contiguous, with its last axes brought to `sizes`: by zeros, or cut short."""
     extra = [n for axis, size in enumerate(reversed(sizes)) for n in (0, size - x.shape[-1 - axis])]
     return (torch.nn.functional.pad(x, extra) if any(extra) else x).contiguous()
 
@@ -58,21 +64,27 @@ def split(rows: int, tokens: int) -> list[tuple[int, int]]:
 
 
 def launch(
-    kernel: Callable[..., None], lanes: int, parts: list[tuple[int, int]], scratch: int, *arguments: Any
+    kernel: Callable[..., None],
+    lanes: int,
+    parts: list[tuple[int, int]],
+    scratch: int,
+    tensors: tuple[Tensor, ...],
+    sizes: tuple[int, ...],
 ) -> None:
-    """Call `kernel(part, start, stop, scratch, *arguments, Vector(lanes))` for each part, on torch's threads.
+    """Call `kernel(part, start, stop, scratch, tensors, sizes, Vector(lanes))` for each part, on threads.
 
-    A tensor, which must be contiguous float32, is passed as a pointer. Each thread has `scratch` numbers.
+    `tensors`, which must be contiguous float32, are passed as pointers, and `sizes` are integers. Each
+    thread has `scratch` numbers of its own.
     """
-    compiled = _compiled(kernel, lanes)
-    values = [_address(x) if isinstance(x, Tensor) else x for x in arguments]
+    compiled = _compiled(kernel, lanes, len(tensors), type(sizes), len(sizes))
+    pointers = tuple(map(_address, tensors))
     waiting = iter(list(enumerate(parts)))
 
     def work() -> None:
         memory = torch.empty(scratch, dtype=torch.float32, device="cpu")
         with _flushing_denormals():
             for part, (start, stop) in waiting:
-                compiled(part, start, stop, memory.data_ptr(), *values, None)
+                compiled(part, start, stop, memory.data_ptr(), pointers, sizes, None)
 
     others = [_pool(os.getpid()).submit(work) for _ in range(min(torch.get_num_threads(), len(parts)) - 1)]
     try:
@@ -110,11 +122,17 @@ def _pool(process: int) -> ThreadPoolExecutor:
 
 
 @functools.cache
-def _compiled(kernel: FunctionType, lanes: int) -> Callable[..., None]:
-    """Machine code, from Numba's cache on disk if it is there. The annotations give the signature."""
-    known = {"Floats": simd.POINTER, "int": numba.int64, "float": numba.float32}
-    known["Lanes"] = numba.types.TypeRef(simd.Vector(lanes))
-    signature = tuple(known[kind] for name, kind in kernel.__annotations__.items() if name != "return")
+def _compiled(kernel: Any, lanes: int, tensors: int, record: type, sizes: int) -> Any:
+    """Machine code, from Numba's cache on disk if it is there."""
+    types = numba.types
+    pointers, integers = types.UniTuple(simd.POINTER, tensors), [types.int64] * sizes
+    signature = (
+        *[types.int64] * 3,
+        simd.POINTER,
+        pointers,
+        types.BaseTuple.from_types(integers, record),
+        types.TypeRef(simd.Vector(lanes)),
+    )
     # Numba names cache files after the function, and overlooks changes to the files that it calls into.
     sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
     named = FunctionType(kernel.__code__, kernel.__globals__)

@@ -5,8 +5,6 @@ A row of the state is one vector, of type `Row`. `inputs` point at a sequence's 
 `first` on have an output.
 """
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch
@@ -177,24 +175,8 @@ def differentiate(
             store(grads[2] + t * value_stride, d_v)
 
 
-def _forward(
-    part: int,
-    start: int,
-    stop: int,
-    scratch: Floats,
-    q: Floats,
-    k: Floats,
-    v: Floats,
-    decay: Floats,
-    erase: Floats,
-    state: Floats,
-    out: Floats,
-    last: Floats,
-    length: int,
-    heads: int,
-    keys: int,
-    Row: Lanes,
-) -> None:
+def _forward(_: int, start: int, stop: int, scratch: Floats, tensors: Any, shape: Any, Row: Lanes) -> None:
+    (q, k, v, decay, erase, state, out, last), (length, heads, keys) = tensors, shape
     sizes = keys, heads * keys, heads * size(Row)
     for row in range(start, stop):
         token = row // heads * length * heads + row % heads
@@ -203,29 +185,9 @@ def _forward(
         advance(inputs, sizes, 0, length, 0, out + j, state + s, last + s, 0, scratch, Row)
 
 
-def _backward(
-    part: int,
-    start: int,
-    stop: int,
-    scratch: Floats,
-    q: Floats,
-    k: Floats,
-    v: Floats,
-    decay: Floats,
-    erase: Floats,
-    state: Floats,
-    d_q: Floats,
-    d_k: Floats,
-    d_v: Floats,
-    d_decay: Floats,
-    d_erase: Floats,
-    d_state: Floats,
-    d_out: Floats,
-    length: int,
-    heads: int,
-    keys: int,
-    Row: Lanes,
-) -> None:
+def _backward(_: int, start: int, stop: int, scratch: Floats, tensors: Any, shape: Any, Row: Lanes) -> None:
+    q, k, v, decay, erase, state, d_q, d_k, d_v, d_decay, d_erase, d_state, d_out = tensors
+    length, heads, keys = shape
     sizes = keys, heads * keys, heads * size(Row)
     for row in range(start, stop):
         token = row // heads * length * heads + row % heads
@@ -238,7 +200,7 @@ def _backward(
 def _launch(kernel: Any, *tensors: Tensor) -> None:
     (batch, length, heads, keys), values = tensors[0].shape, tensors[2].shape[3]
     parts = kernels.split(batch * heads, batch * heads * length)
-    kernels.launch(kernel, values, parts, scratch_size(length, keys, values), *tensors, length, heads, keys)
+    kernels.launch(kernel, values, parts, scratch_size(length, keys, values), tensors, (length, heads, keys))
 
 
 class _Scan(torch.autograd.Function):
@@ -265,7 +227,7 @@ def scan(
     keys, values = state.shape[2:]
     sizes = kernels.padded(keys), kernels.padded(values)
     q, k, decay, erase = (kernels.pad(x, sizes[0]) for x in (q, k, decay, erase))
-    out, state = _Scan.apply(q, k, kernels.pad(v, sizes[1]), decay, erase, kernels.pad(state, *sizes))
-    if sizes == (keys, values):
-        return out, state
-    return out[..., :values].contiguous(), state[..., :keys, :values].contiguous()
+    out, state = kernels.apply(
+        _Scan, q, k, kernels.pad(v, sizes[1]), decay, erase, kernels.pad(state, *sizes)
+    )
+    return kernels.pad(out, values), kernels.pad(state, keys, values)

@@ -7,14 +7,13 @@ vectors and numbers. Sums have a fixed order, and NaN is passed on. Nothing here
 import math
 import operator
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 from llvmlite import ir
-from numba import types
+from numba import extending, types
 from numba.core import cgutils
 from numba.extending import (
     NativeValue,
-    intrinsic,
     lower_builtin,
     models,
     register_jitable,
@@ -30,17 +29,33 @@ Values: TypeAlias = Any  # A vector.
 FLOAT, INT = ir.FloatType(), ir.IntType(32)
 OPTIONS = {"error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
 
-routine = register_jitable(**OPTIONS)
-inlined = register_jitable(forceinline=True, **OPTIONS)
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 
-class Pointer(types.CPointer):
+def routine(function: Function) -> Function:
+    """A function for kernels to call."""
+    register_jitable(**OPTIONS)(function)
+    return function
+
+
+def inlined(function: Function) -> Function:
+    register_jitable(forceinline=True, **OPTIONS)(function)
+    return function
+
+
+def intrinsic(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`function` takes a typing context and the arguments' types, and gives a signature and what emits it."""
+    compiled: Callable[..., Any] = extending.intrinsic(function)
+    return compiled
+
+
+class Pointer(types.CPointer):  # type: ignore[misc]
     def __init__(self) -> None:
         super().__init__(types.float32)
         self.name = "kbench.Pointer"
 
 
-class Vector(types.Type):
+class Vector(types.Type):  # type: ignore[misc]
     def __init__(self, size: int) -> None:
         self.size = size
         super().__init__(f"kbench.Vector({size})")
@@ -49,21 +64,23 @@ class Vector(types.Type):
 POINTER, EIGHT, SIXTEEN = Pointer(), Vector(8), Vector(16)
 
 
-@register_model(Vector)
-class _VectorModel(models.PrimitiveModel):
+class _VectorModel(models.PrimitiveModel):  # type: ignore[misc]
     def __init__(self, manager: Any, vector: Vector) -> None:
         super().__init__(manager, vector, ir.VectorType(FLOAT, vector.size))
 
 
-@register_model(Pointer)
-class _PointerModel(models.PrimitiveModel):
+class _PointerModel(models.PrimitiveModel):  # type: ignore[misc]
     def __init__(self, manager: Any, pointer: Pointer) -> None:
         super().__init__(manager, pointer, FLOAT.as_pointer())
 
 
-@unbox(Pointer)
 def _from_address(_: Pointer, address: Any, c: Any) -> Any:
     return NativeValue(c.builder.inttoptr(c.pyapi.long_as_ulonglong(address), FLOAT.as_pointer()))
+
+
+register_model(Vector)(_VectorModel)
+register_model(Pointer)(_PointerModel)
+unbox(Pointer)(_from_address)
 
 
 def _pick(builder: Any, a: Any, b: Any, indices: list[int]) -> Any:
@@ -115,14 +132,16 @@ _elementwise(at_least, lambda builder, a, b: builder.select(builder.fcmp_ordered
 _elementwise(at_most, lambda builder, a, b: builder.select(builder.fcmp_ordered("<", b, a), b, a))
 
 
-@type_callable(operator.add)
 def _type_offset(_: Any) -> Any:
     return lambda a, b: a if a == POINTER and isinstance(b, types.Integer) else None
 
 
-@lower_builtin(operator.add, Pointer, types.Integer)
 def _offset(context: Any, builder: Any, signature: Any, values: Any) -> Any:
     return builder.gep(values[0], [values[1]])
+
+
+type_callable(operator.add)(_type_offset)
+lower_builtin(operator.add, Pointer, types.Integer)(_offset)
 
 
 @intrinsic
@@ -169,7 +188,7 @@ def partial_dot(_: Any, a: Values, b: Values) -> Any:
 
 
 @intrinsic
-def _total(_: Any, eight: Values) -> Any:
+def total(_: Any, eight: Values) -> Any:
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         x = values[0]
         for half in 4, 2, 1:
@@ -219,7 +238,7 @@ def inverse_root(_: Any, number: Any) -> Any:
 
 @inlined
 def dot(a: Values, b: Values) -> Any:
-    return _total(partial_dot(a, b))
+    return total(partial_dot(a, b))
 
 
 @inlined
