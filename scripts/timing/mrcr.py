@@ -8,6 +8,7 @@ from kbench.core.protocol import load_protocol
 from kbench.core.suite import Job
 from kbench.core.summary import read_summary
 from kbench.models.backends.hf import HuggingFaceModel
+from kbench.models.client import Client
 from kbench.suites.mrcr import generated, prompts
 from kbench.suites.mrcr.generator import Generator
 from timing import Measurement, kbench, seconds
@@ -74,11 +75,12 @@ def large_file(scratch: Path) -> Iterator[Measurement]:
 
 def prefix_reuse() -> Iterator[Measurement]:
     protocol = load_protocol(SYNTH)
-    made = generated.made(Generator(Job(protocol, "2needle_4K-8K", protocol.seed)))
+    job = Job(protocol, "2needle_4K-8K", protocol.seed)
+    made = generated.made(Generator(job))
     asked = [one.posed.prompt for one in made if one.posed.question.origin == 0]
-    model = HuggingFaceModel("HuggingFaceTB/SmolLM2-135M-Instruct")
-    model.generate(["Load the weights."], 1)
-    first, *later = (seconds(lambda prompt=prompt: model.generate([prompt], 1)) for prompt in asked)
+    client = Client(HuggingFaceModel("HuggingFaceTB/SmolLM2-135M-Instruct"))
+    client.generate(job, ["Load the weights."], 1)
+    first, *later = (seconds(lambda prompt=prompt: client.generate(job, [prompt], 1)) for prompt in asked)
     yield Measurement("hf: SmolLM2-135M, first token of a 6K transcript's first question", first, "s")
     yield Measurement("  its later questions, at the median", statistics.median(later), "s")
     yield Measurement("  the slowest of them comes sooner by", first / max(later), "x", at_least=5)

@@ -14,6 +14,7 @@ import numpy as np
 from kbench.core.protocol import load_protocol
 from kbench.core.suite import Job
 from kbench.models.backends.hf import HuggingFaceModel
+from kbench.models.client import Client
 from timing import Measurement, seconds
 
 MODEL = "openai-community/gpt2"
@@ -26,10 +27,12 @@ def measure(scratch: Path) -> Iterator[Measurement]:
     from lm_eval.models.huggingface import HFLM
 
     ours = HuggingFaceModel(MODEL, device="cpu")
+    protocol = load_protocol("winograd-v1")
+    client, job = Client(ours), Job(protocol, next(iter(ITEMS)), protocol.seed)
     theirs = HFLM(MODEL, revision=ours.revision, device="cpu", dtype="float32")
 
     def by_kbench(pairs: list[tuple[str, str]], scores: list[list[float]]) -> None:
-        scores.append(ours.loglikelihood(pairs))
+        scores.extend(client.loglikelihood(job, [pairs], [0]))
 
     def by_harness(pairs: list[tuple[str, str]], scores: list[list[float]], size: int) -> None:
         theirs.batch_size_per_gpu = size

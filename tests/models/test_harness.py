@@ -1,4 +1,5 @@
 import pytest
+from asking import generate, score
 
 from kbench.core.errors import KbenchError
 from kbench.models.backends.hf import HuggingFaceModel
@@ -29,9 +30,9 @@ def test_lm_eval_answers_as_the_hf_back_end_does(wrapped):
 @pytest.mark.real
 def test_what_lm_eval_would_truncate_is_refused(wrapped):
     with pytest.raises(KbenchError, match="32 tokens at most, but a prompt needs 41"):
-        wrapped.loglikelihood([(" a" * 40, " b")])
+        score(wrapped, [(" a" * 40, " b")])
     with pytest.raises(KbenchError, match="needs 30 and 3 for the answer"):
-        wrapped.generate([" a" * 30], 3)
+        generate(wrapped, [" a" * 30], 3)
 
 
 @pytest.mark.real

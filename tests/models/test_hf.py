@@ -3,6 +3,7 @@
 import functools
 
 import pytest
+from asking import generate, score
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -120,12 +121,12 @@ def test_half_precision_is_not_summed_in(folder):
 def test_nothing_is_truncated_and_the_budget_counts(folder):
     model = HuggingFaceModel(folder)
     with pytest.raises(KbenchError, match="1,024 tokens at most, but a prompt needs 1,025"):
-        model.loglikelihood([("a", " a"), (" a" * 1024, " a")])
+        score(model, [("a", " a"), (" a" * 1024, " a")])
     with pytest.raises(KbenchError, match="needs 1,000 and 25 for the answer"):
-        model.generate(["short", " a" * 1000], 25)
+        generate(model, ["short", " a" * 1000], 25)
     assert "_model" not in vars(model)
     with pytest.raises(KbenchError, match="no positions past 1,024"):
-        HuggingFaceModel(folder, context_length=2048).loglikelihood([("a", " a")])
+        score(HuggingFaceModel(folder, context_length=2048), [("a", " a")])
 
 
 def test_a_folder_that_is_no_whole_causal_model_is_refused(folder, tmp_path):

@@ -7,9 +7,11 @@ import threading
 from pathlib import Path
 
 import pytest
+from asking import embed, generate
 
 from kbench.core.errors import KbenchError
 from kbench.models.backends.openai import OpenAIModel, Server, score_of_row
+from kbench.models.cache import ModelCache
 from kbench.models.tokens import Row
 
 KEY = "local-key-0123456789"
@@ -116,10 +118,10 @@ def test_answers_under_way_arrive_after_a_sibling_fails(model, server):
         failed.wait(30)
         return server.chat(prompt.upper())
 
-    server.reply, arrived = reply, {}
+    server.reply, cache = reply, ModelCache(Path("cache"), "m")
     with pytest.raises(KbenchError, match="500"):
-        arrived.update(model(concurrency=3).as_completed("generate", "abc", 5))
-    assert arrived == {1: "B", 2: "C"}
+        generate(model(concurrency=3), ["a", "b", "c"], 5, cache)
+    assert generate(model(), ["b", "c"], 5, cache) == ["B", "C"] and len(server.requests) == 3
 
 
 def test_retry_after_is_honoured_and_usage_is_recorded(model, server):
@@ -188,7 +190,7 @@ def test_a_server_that_truncates_is_caught_by_its_count(model, server):
 
 def test_the_budget_counts_towards_the_context_and_nothing_is_sent(model, server):
     with pytest.raises(KbenchError, match="4,096 tokens at most, but a prompt needs 4,000 and 100 for"):
-        model(context_length=4096).generate(["short", "four" * 4000], 100)
+        generate(model(context_length=4096), ["short", "four" * 4000], 100)
     assert not server.requests
 
 
@@ -203,11 +205,14 @@ def test_the_budget_moves_to_the_field_that_the_server_asks_for(model, server):
 
 
 def test_embeddings_are_placed_by_their_index(model, server):
+    axes = {"a": [1, 0, 0], "bb": [0, 1, 0], "ccc": [0, 0, 1]}
+
     def reply(body):
-        return {"data": [{"index": i, "embedding": [len(t)]} for i, t in enumerate(body["input"]) if t][::-1]}
+        return {"data": [{"index": i, "embedding": axes[t]} for i, t in enumerate(body["input"]) if t][::-1]}
 
     server.reply = reply
-    assert model(batch_size=2).embed(["a", "bb", "ccc"]) == [[1], [2], [3]]
+    assert embed(model(batch_size=2), [*axes]).tolist() == [*axes.values()]
+    assert sorted(len(request["input"]) for request in server.requests) == [1, 2]
     with pytest.raises(KbenchError, match="1 embeddings, not one for each of 2"):
         model().embed(["a", ""])
 

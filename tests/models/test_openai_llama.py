@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from asking import embed, generate
 
 from kbench.core.errors import KbenchError
 from kbench.models.backends.openai import OpenAIModel
@@ -18,7 +19,7 @@ def url(llama_server):
 def test_concurrent_answers_keep_their_order_and_are_counted_as_the_server_counts(url):
     model = OpenAIModel("smol", base_url=url, tokenizer=SMOL)
     prompts = [f"What is the capital of {country}?" for country in ("France", "Italy")]
-    paris, rome = model.generate(prompts, 12)
+    paris, rome = generate(model, prompts, 12)
     assert "Paris" in paris and "Rome" in rome
     assert model.usage["requests"] == 2 and model.usage["completion_tokens"] > 2
     assert model.usage["prompt_tokens"] == sum(map(model.count_tokens, prompts))
@@ -26,12 +27,14 @@ def test_concurrent_answers_keep_their_order_and_are_counted_as_the_server_count
 
 def test_a_raw_prompt_is_continued_up_to_the_budget(url):
     model = OpenAIModel("smol", base_url=url, raw_prompts=True)
-    assert model.generate(["The capital of France is"], 1) == [" Paris"]
+    assert generate(model, ["The capital of France is"], 1) == [" Paris"]
     assert model.usage["length_limited"] == 1
 
 
 def test_embeddings_belong_to_their_texts(url):
-    vectors = np.array(OpenAIModel("smol", base_url=url, batch_size=2).embed(["a cat", "tax law", "a cat"]))
+    vectors = embed(OpenAIModel("smol", base_url=url, batch_size=2), ["a cat", "tax law", "a cat"]).astype(
+        np.float64
+    )
     assert vectors.shape == (3, 576)
     assert vectors[0] @ vectors[2] > 0.999 > vectors[0] @ vectors[1]
 
@@ -45,6 +48,6 @@ def test_llama_cpp_cannot_score_and_the_run_says_so(cli, root, url):
 def test_neither_a_prompt_nor_its_answer_is_cut_to_the_servers_context(url):
     model = OpenAIModel("smol", base_url=url, raw_prompts=True)
     with pytest.raises(KbenchError, match="exceeds the available context"):
-        model.generate(["one two " * 200], 5)
+        generate(model, ["one two " * 200], 5)
     with pytest.raises(KbenchError, match="context is too short"):
-        model.generate(["one two " * 124], 50)
+        generate(model, ["one two " * 124], 50)

@@ -27,7 +27,7 @@ def record(spec, **options):
 def test_whatever_can_change_a_vector_changes_the_fingerprint():
     changes = [{}, {"revision": "b" * 40}, {"prompt": "query: "}, {"prompt": ""}, {"dtype": "bfloat16"}]
     records = [record("st:some/model", **{"revision": "a" * 40, **change}) for change in changes]
-    assert len({found.fingerprint for found in records}) == len(changes)
+    assert len({one.fingerprint for one in records}) == len(changes)
 
 
 def test_a_folders_files_are_in_its_fingerprint():
@@ -90,11 +90,11 @@ def test_vectors_are_the_librarys_own_whatever_the_batch():
     from sentence_transformers import SentenceTransformer
 
     model = SentenceEmbedder(MINILM, prompt="query: ")
-    due = SentenceTransformer(MINILM).encode([f"query: {text}" for text in TEXTS])
-    np.testing.assert_allclose(model.embed(TEXTS), due, atol=1e-4)
-    np.testing.assert_allclose([model.embed([text])[0] for text in TEXTS], due, atol=1e-4)
+    expected = SentenceTransformer(MINILM).encode([f"query: {text}" for text in TEXTS])
+    np.testing.assert_allclose(model.embed(TEXTS), expected, atol=1e-4)
+    np.testing.assert_allclose([model.embed([text])[0] for text in TEXTS], expected, atol=1e-4)
     half = SentenceEmbedder(MINILM, prompt="query: ", dtype="bfloat16").embed(TEXTS)
-    assert 1e-5 < np.abs(half - due).max() < 1e-2
+    assert 1e-5 < np.abs(half - expected).max() < 1e-2
 
 
 @pytest.mark.real
@@ -127,12 +127,12 @@ def test_an_unknown_device_is_refused():
 
 @pytest.mark.real
 @pytest.mark.parametrize(
-    ("cuda", "mps", "due"), [(True, True, "cuda"), (False, True, "mps"), (False, False, "cpu")]
+    ("cuda", "mps", "expected"), [(True, True, "cuda"), (False, True, "mps"), (False, False, "cpu")]
 )
-def test_a_gpu_is_chosen_where_there_is_one(monkeypatch, cuda, mps, due):
+def test_a_gpu_is_chosen_where_there_is_one(monkeypatch, cuda, mps, expected):
     monkeypatch.setattr("torch.cuda.is_available", lambda: cuda)
     monkeypatch.setattr("torch.backends.mps.is_available", lambda: mps)
-    assert choose_device(None) == due
+    assert choose_device(None) == expected
 
 
 @pytest.mark.real
@@ -146,5 +146,5 @@ def test_embeddinggemma_averages_the_prompt_and_the_text_but_no_padding():
 
     model, tokenizer = EmbeddingGemma(device="cpu"), AutoTokenizer.from_pretrained(MINILM)
     model._loaded = tokenizer, Table()
-    due = [[np.mean(tokenizer(f"task: classification | query: {text}").input_ids) + 1] for text in TEXTS]
-    np.testing.assert_allclose(model.embed(TEXTS), due, rtol=1e-6)
+    expected = [[np.mean(tokenizer(f"task: classification | query: {text}").input_ids) + 1] for text in TEXTS]
+    np.testing.assert_allclose(model.embed(TEXTS), expected, rtol=1e-6)

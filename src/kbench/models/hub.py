@@ -27,7 +27,7 @@ def resolve_revision(model_id: str, revision: str | None = None) -> str | None:
     hub = require("huggingface_hub", "hf")
     with loading(model_id):
         known = (hub.try_to_load_from_cache(model_id, name, revision=revision) for name in _MARKERS)
-        path = next((found for found in known if isinstance(found, str)), None)
+        path = next((path for path in known if isinstance(path, str)), None)
         if path is None:
             name = _MARKERS[0]
             try:

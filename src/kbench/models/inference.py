@@ -73,11 +73,11 @@ class Scorer:
         rows = [Row((*words[:4], 1, *words[4:32]), 4), Row((*words[:4], 2, *words[32:]), 4)]
         [tree] = trees(rows, MAX_NODES, MAX_NODES)
         try:
-            found = self._read_tree(tree, tree.paths[1])
+            got = self._read_tree(tree, tree.paths[1])
         except (RuntimeError, ValueError, TypeError, IndexError, AssertionError, NotImplementedError):
             return False
-        due = self._read([rows[1].tokens[:-1]], range(len(found)))[0]
-        error = (found.float().log_softmax(-1) - due.float().log_softmax(-1)).abs().mean()
+        expected = self._read([rows[1].tokens[:-1]], range(len(got)))[0]
+        error = (got.float().log_softmax(-1) - expected.float().log_softmax(-1)).abs().mean()
         return bool(error <= max(1e-4, 8 * torch.finfo(self.model.dtype).eps))
 
     def _score_tree(self, tree: Tree, rows: Sequence[Row]) -> list[float]:
@@ -108,8 +108,10 @@ class Scorer:
         """Logits [sequences, kept, vocabulary]. The output layer skips the other positions if it can."""
         inputs |= {"input_ids": self._tensor(tokens), "use_cache": False}
         if "logits_to_keep" in self.takes:
-            return self.model(**inputs, logits_to_keep=self._tensor(kept)).logits
-        return self.model(**inputs).logits[:, self._tensor(kept)]
+            logits: torch.Tensor = self.model(**inputs, logits_to_keep=self._tensor(kept)).logits
+        else:
+            logits = self.model(**inputs).logits[:, self._tensor(kept)]
+        return logits
 
     def _tensor(self, values: Sequence[Any]) -> torch.Tensor:
         return torch.tensor(values, dtype=torch.long, device=self.model.device)
@@ -119,7 +121,7 @@ def _sums(logits: torch.Tensor, places: Sequence[int], rows: Sequence[Row]) -> l
     """Each row's total, where logits[places[i]] predicts the i-th scored token. Never in half precision."""
     targets = [token for row in rows for token in row.tokens[row.start :]]
     each = logits.log_softmax(-1, dtype=torch.float32)[places, targets].cpu().double()
-    return [float(part.sum()) for part in each.split([len(row.tokens) - row.start for row in rows])]
+    return [float(part.sum()) for part in torch.split(each, [len(row.tokens) - row.start for row in rows])]
 
 
 @dataclass(frozen=True)

@@ -35,7 +35,7 @@ class HarnessModel(LanguageBackend):
         if backend in _TRANSFORMERS:
             # Left to itself it takes the checkpoint's precision, and sums in it too.
             self.options = {"dtype": "float32", "softmax_dtype": "float32", **options}
-        version = next((found.version for found in metadata.distributions(name="lm-eval")), None)
+        version = next((package.version for package in metadata.distributions(name="lm-eval")), None)
         self.fingerprint = json.dumps(["1", version, self.provenance])
 
     @property

@@ -329,13 +329,13 @@ def score_of_text(reply: Mapping[str, Any], continuation: str) -> float:
     echoed = _echoed(reply)
     tokens, written = echoed["tokens"], (reply.get("usage") or {}).get("completion_tokens", 1)
     start = end = len(tokens) - written
-    found = ""
-    while start > 0 and len(found) < len(continuation):
+    spelt = ""
+    while start > 0 and len(spelt) < len(continuation):
         start -= 1
-        found = tokens[start] + found
-    if found != continuation or start == end:
+        spelt = tokens[start] + spelt
+    if spelt != continuation or start == end:
         raise KbenchError(
-            f"The last tokens that the server scored spell {found!r:.60}, not the continuation "
+            f"The last tokens that the server scored spell {spelt!r:.60}, not the continuation "
             f"{continuation!r:.60}. If it takes prompts as tokens, as vLLM does, add -O tokenizer=ID with "
             "the model's Hugging Face tokenizer."
         )
