@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from kbench.core.protocol import Protocol, load_protocol
-from kbench.suites.keyed.shapes import EDITS, NEGATIVES, Shape
+from kbench.suites.keyed.protocol import EDITS, NEGATIVES, Shape
 from timing import Cost, Measurement, kbench, seconds
 
 REPEATS = 3

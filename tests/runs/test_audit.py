@@ -11,7 +11,7 @@ from kbench.runs.audit import FALSE_ALARMS, agreement
 CHEATS = """
 import numpy as np
 from kbench.suites.keyed.items import generate
-from kbench.suites.keyed.shapes import Chunk, Shape
+from kbench.suites.keyed.protocol import Chunk, Shape
 
 class Memoriser:
     # Knows the test split, and finds a sample in it by its keys.

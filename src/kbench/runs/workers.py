@@ -13,7 +13,7 @@ import typing
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, BrokenExecutor, Future, wait
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
@@ -162,12 +162,17 @@ def cores() -> int:
 
 
 def batches(job: Job, units: Iterable[tuple[int, Unit]], grouped: bool) -> Iterator[Batch]:
-    """A batch for each unit or, if `grouped`, for each group of units, so that its items are made once."""
+    """A batch for each unit or, if `grouped`, for each group of units, so that its items are made once.
+
+    A unit that goes alone leaves its group, which tells the suite to attach its items here.
+    """
 
     def key(numbered: tuple[int, Unit]) -> object:
         index, unit = numbered
-        return (unit.group,) if grouped and unit.group is not None else index
+        return (unit.group,) if unit.group is not None else index
 
+    if not grouped:
+        units = ((index, replace(unit, group=None)) for index, unit in units)
     for _, members in itertools.groupby(units, key):
         yield Batch(job, {index: suite_of(job.protocol).fill(job, unit) for index, unit in members})
 

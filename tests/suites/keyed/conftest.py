@@ -5,6 +5,7 @@ import pytest
 
 from kbench.core.protocol import load_protocol
 from kbench.core.suite import Job
+from kbench.models.client import Client
 from kbench.runs.scoring import score_task
 
 
@@ -46,9 +47,9 @@ def evaluate(keyed, variant):
         protocol, suite = load_protocol(variant((n, length), **settings)), keyed.suite
         job = Job(protocol, *protocol.tasks, protocol.seed, batch_size=batch_size)
         plan, outputs, marks = suite.plan(job), [], []
-        suite.prepare(job, model)
+        suite.prepare(job, Client(model))
         for unit in plan.units:
-            outputs.append(suite.ask(job, unit, model, None))
+            outputs.append(suite.ask(job, unit, Client(model)))
             marks.append(suite.mark(job, unit, outputs[-1]))
         return outputs, score_task(job, plan, marks)
 
@@ -58,6 +59,6 @@ def evaluate(keyed, variant):
 @pytest.fixture(scope="session")
 def means(evaluate):
     def of(*arguments, **settings):
-        return {name: found.mean for name, found in evaluate(*arguments, **settings)[1].outcomes.items()}
+        return {name: got.mean for name, got in evaluate(*arguments, **settings)[1].outcomes.items()}
 
     return of

@@ -5,10 +5,11 @@ import pyarrow as pa
 import pytest
 
 from kbench import KbenchError
-from kbench.suites.keyed.asking import SCORE_COLUMNS, ask, state_bytes
+from kbench.models.client import Client
 from kbench.suites.keyed.baselines import Constant, Exact
 from kbench.suites.keyed.items import generate
-from kbench.suites.keyed.shapes import Chunk, Shape
+from kbench.suites.keyed.model import SCORE_COLUMNS, ask, state_bytes
+from kbench.suites.keyed.protocol import Chunk, Shape
 
 
 class Spy(Exact):
@@ -89,7 +90,7 @@ def test_cutting_a_chunk_into_units_changes_no_call_and_no_row_number(evaluate, 
     units, _ = evaluate(Counting(), 64, 1024, test=150)
     assert [len(unit) for unit in units] == [64, 64, 22]
     chunk = Chunk(Shape(64, 1024), keyed.seed, "test", 0, 150)
-    assert pa.concat_tables(units) == ask(Counting(), "", chunk, generate(chunk), 150)
+    assert pa.concat_tables(units) == ask(Client(Counting()), "", chunk, generate(chunk), 150)
     with pytest.raises(KbenchError, match="NaN for row 128"):
         evaluate(Returning(lambda s: np.full(s, np.nan if s == 22 else 0)), 64, 1024, 64, test=150)
 
@@ -118,13 +119,13 @@ def test_a_model_may_reuse_its_output_buffer(means):
 
 
 @pytest.mark.parametrize(
-    ("own", "given", "due"), [(16, None, [16, 16, 8]), (16, 30, [30, 10]), (None, None, [40])]
+    ("own", "given", "expected"), [(16, None, [16, 16, 8]), (16, 30, [30, 10]), (None, None, [40])]
 )
-def test_the_runs_batch_size_comes_before_the_models(evaluate, own, given, due):
+def test_the_runs_batch_size_comes_before_the_models(evaluate, own, given, expected):
     spy = Spy()
     spy.batch_size = own
     evaluate(spy, 2, 8, given, test=40)
-    assert [len(arguments[0]) for name, arguments in spy.calls if name == "write"] == due
+    assert [len(arguments[0]) for name, arguments in spy.calls if name == "write"] == expected
 
 
 def test_a_senseless_batch_size_is_refused(evaluate):
@@ -181,7 +182,7 @@ def test_scores_of_any_real_type_keep_their_order(means, recast):
 
 
 @pytest.mark.parametrize(
-    ("state", "due"),
+    ("state", "expected"),
     [
         (np.zeros((5, 3), np.float32), 60),
         ((np.zeros(5, np.uint8), {"layers": [np.zeros((5, 2), np.int16)]}), 25),
@@ -194,8 +195,8 @@ def test_scores_of_any_real_type_keep_their_order(means, recast):
         (None, None),
     ],
 )
-def test_only_arrays_with_a_row_for_each_sample_have_a_size(state, due):
-    assert state_bytes(state, 5) == due
+def test_only_arrays_with_a_row_for_each_sample_have_a_size(state, expected):
+    assert state_bytes(state, 5) == expected
 
 
 @pytest.mark.parametrize("unknown_for", [{10_000, 5}, {5}])

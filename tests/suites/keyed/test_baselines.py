@@ -6,9 +6,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kbench.suites.keyed import matrices
-from kbench.suites.keyed.baselines import Bloom, Checksum, Constant, Exact, Window
-from kbench.suites.keyed.matrices import Delta, Hebbian
+from kbench.suites.keyed import baselines
+from kbench.suites.keyed.baselines import Bloom, Checksum, Constant, Delta, Exact, Hebbian, Window
 from kbench.suites.keyed.suite import KeyedSuite
 
 
@@ -28,11 +27,11 @@ def test_exact_is_always_right(means, n, length, vocabulary, key_space):
 @pytest.mark.parametrize(("n", "length", "bits"), [(128, 8, 4096), (8, 256, 4096), (8, 1, 48), (8, 64, 264)])
 def test_window_follows_its_closed_form(evaluate, n, length, bits):
     _, scores = evaluate(Window(bits), n, length, test=4000)
-    found = {name: outcomes.mean for name, outcomes in scores.outcomes.items()}
+    got = {name: outcomes.mean for name, outcomes in scores.outcomes.items()}
     k = bits // (11 + 4 * length)
-    p = 2 * found["pairwise_edit"] - 1  # The share of these queries that fall in the window.
+    p = 2 * got["pairwise_edit"] - 1  # The share of these queries that fall in the window.
     assert p == pytest.approx(k / n, abs=3.5 * math.sqrt(k / n * (1 - k / n) / 4000))
-    assert (found["acc9"], found["pairwise_other"]) == pytest.approx((p + (1 - p) / 9, (1 + p) / 2))
+    assert (got["acc9"], got["pairwise_other"]) == pytest.approx((p + (1 - p) / 9, (1 + p) / 2))
     assert scores.details["state_bits"] == 8 * math.ceil(k * (11 + 4 * length) / 8) <= bits
     for part in scores.details["acc9_by_age"]:
         if not part["from"] < k <= part["to"]:
@@ -97,7 +96,7 @@ def test_the_matrices_are_their_rules_in_whole_numbers(model, n, length, dim):
     rng = np.random.default_rng(n)
     keys = rng.permutation(2048)[:n].astype(np.uint16)
     sequences = rng.integers(0, 16, (n, length), np.uint8)
-    codes = matrices._key_codes(2048, dim)[keys].astype(np.int64)
+    codes = baselines._key_codes(2048, dim)[keys].astype(np.int64)
     values = (sequences[..., None].astype(np.int64) >> np.arange(4) & 1).reshape(n, -1) * 2 - 1
     matrix = np.zeros((dim, 4 * length), np.int64)
     for code, value in zip(codes, values, strict=True):

@@ -9,7 +9,7 @@ import pytest
 import kbench
 from kbench.suites import keyed
 from kbench.suites.keyed import Task, TokenLayout
-from kbench.suites.keyed.asking import state_bytes
+from kbench.suites.keyed.model import state_bytes
 
 pytestmark = pytest.mark.real
 LAYOUT = TokenLayout()
@@ -85,12 +85,12 @@ def test_the_shared_prefix_agrees_with_nine_full_passes(torch, build, batch, kin
     memory = keyed.CausalMemory(module, readout)
     state = memory.write(batch.keys, batch.sequences)
     for candidates in (batch.truth, *batch.negatives.swapaxes(0, 1)):
-        found = memory.score(state, batch.query_keys, candidates)
+        got = memory.score(state, batch.query_keys, candidates)
         logits = full_pass(torch, module, batch, candidates)
         each = np.take_along_axis(logits[:, -9:-1].log_softmax(2).numpy(), candidates[..., None], 2)
         assert (
             np.abs(
-                found.numpy() - (each.sum((1, 2)) if readout == "logprob" else logits[:, -1, -1].numpy())
+                got.numpy() - (each.sum((1, 2)) if readout == "logprob" else logits[:, -1, -1].numpy())
             ).max()
             < 1e-4
         )

@@ -69,7 +69,7 @@ def test_training_reads_the_files_too(exported, small):
         (lambda row: row.update(query=8), "8 is not from 0 to 7"),
         (lambda row: row.update(query=None), "a value is missing"),
         (lambda row: row["sequences"][0].__setitem__(0, 256), "256 is not from 0 to 15"),
-        (lambda row: row["sequences"][3].pop(), "a list has 3 entries, where 4 are due"),
+        (lambda row: row["sequences"][3].pop(), "a list has 3 entries, where 4 are expected"),
         (lambda row: row["num_changed"].__setitem__(0, 0), "num_changed does not count"),
     ],
 )

@@ -6,8 +6,7 @@ import kbench
 from kbench.core.figures import Point
 from kbench.core.protocol import load_protocol
 from kbench.core.summary import Result, parse_summary
-from kbench.suites.keyed.curves import capacity
-from kbench.suites.keyed.figures import exhibits
+from kbench.suites.keyed.figures import capacity, exhibits
 
 
 @pytest.fixture(scope="module")
@@ -27,9 +26,9 @@ def by_name(results):
 
 
 def test_every_panel_has_chance_and_every_point_an_interval(results):
-    *charts, _, _ = found = list(exhibits(results))
+    *charts, _, _ = got = list(exhibits(results))
     names = "over-n over-l edits-and-other-keys by-num-changed by-age against-state-bits capacity state-bits"
-    assert [exhibit.name for exhibit in found] == names.split()
+    assert [exhibit.name for exhibit in got] == names.split()
     for panel in (panel for chart in charts for panel in chart.panels):
         assert "chance" in panel.levels or panel.y_label == "recall_exact"
         assert all(p.interval[0] <= p.value <= p.interval[1] for s in panel.series for p in s.points)
@@ -43,10 +42,10 @@ def test_curves_are_the_summaries_own_numbers(results):
 
 
 def test_a_size_is_checked_only_after_an_audit(results):
-    found = by_name(results)
-    dots = [(s.label, s.variant, s.points[0].x) for s in found["against-state-bits"].panels[0].series]
+    got = by_name(results)
+    dots = [(s.label, s.variant, s.points[0].x) for s in got["against-state-bits"].panels[0].series]
     assert dots == [("window", "size unchecked", 480), ("checksum", "size checked", 240)]
-    assert found["state-bits"].rows[1:] == [
+    assert got["state-bits"].rows[1:] == [
         ["checksum", 240, 960, "checked"],
         ["constant", 0, 0, "unchecked"],
     ]
@@ -57,7 +56,7 @@ def test_the_capacity_table_brackets_a_window_of_eleven_pairs(results):
 
 
 @pytest.mark.parametrize(
-    ("values", "due"),
+    ("values", "expected"),
     [
         ([1, 0.5, 0.4], "2 to 4"),
         ([0.4, 0.3, 0.2], "< 1"),
@@ -67,8 +66,8 @@ def test_the_capacity_table_brackets_a_window_of_eleven_pairs(results):
         ([], "–"),
     ],
 )
-def test_capacity_is_the_bracket_of_the_first_drop(values, due):
-    assert capacity([Point(2**i, v, (v - 0.01, v + 0.01)) for i, v in enumerate(values)], 0.5) == due
+def test_capacity_is_the_bracket_of_the_first_drop(values, expected):
+    assert capacity([Point(2**i, v, (v - 0.01, v + 0.01)) for i, v in enumerate(values)], 0.5) == expected
 
 
 def test_a_published_entry_with_one_task_and_no_details_has_the_figures_it_can(results):

@@ -90,8 +90,8 @@ def test_a_split_of_several_chunks_has_the_hash_of_their_digests(frozen, limit):
     task = load_protocol(frozen).tasks["N3_L5_V5"]
     first, second = task["chunk_sha256"]["test"]
     summary = kbench.run(frozen, tasks="N3*", limit=limit, workers=1, progress=False)
-    due = hashlib.sha256((first + second).encode()).hexdigest()
-    assert summary["data_sha256"]["N3_L5_V5"] == task["data_sha256"] == due
+    expected = hashlib.sha256((first + second).encode()).hexdigest()
+    assert summary["data_sha256"]["N3_L5_V5"] == task["data_sha256"] == expected
     assert {metric["n"] for metric in summary["metrics"]} == {limit or 10_050}
 
 

@@ -5,10 +5,12 @@ import json
 import pytest
 
 from kbench.core.suite import Job
-from kbench.suites.keyed import asking, scoring
+from kbench.models.client import Client
+from kbench.suites.keyed import scoring
 from kbench.suites.keyed.baselines import Checksum, Keyblind
 from kbench.suites.keyed.items import generate
-from kbench.suites.keyed.shapes import chunks
+from kbench.suites.keyed.model import ask
+from kbench.suites.keyed.protocol import chunks
 
 GRID = [2**i for i in range(11)]
 ITEMS, LENGTH = [f"N{n}_L8_V16" for n in GRID], [f"N8_L{length}_V16" for length in GRID]
@@ -24,9 +26,9 @@ def test_the_released_protocol_never_changes(keyed):
 def test_the_protocol_pins_the_expected_digests(keyed, expected):
     assert list(keyed.tasks) == list(expected["tasks"])
     for name, task in keyed.tasks.items():
-        due, pins = expected["tasks"][name], task["chunk_sha256"]
-        assert [task["data_sha256"]] == pins["test"] == [due["test"]]
-        assert (pins["validation"], pins["train"][0]) == ([due["validation"]], due["train0"])
+        published, pins = expected["tasks"][name], task["chunk_sha256"]
+        assert [task["data_sha256"]] == pins["test"] == [published["test"]]
+        assert (pins["validation"], pins["train"][0]) == ([published["validation"]], published["train0"])
 
 
 def test_kbenchs_leaderboard_has_each_of_the_authors_96_figures_on_the_items_track(root, cli, expected):
@@ -47,14 +49,14 @@ def test_kbenchs_leaderboard_has_each_of_the_authors_96_figures_on_the_items_tra
 @pytest.mark.parametrize("task", dict.fromkeys(ITEMS + LENGTH))
 def test_the_test_split_gives_the_expected_and_the_published_scores(task, keyed, expected):
     [chunk] = chunks(Job(keyed, task, keyed.seed))
-    samples, due = generate(chunk), expected["tasks"][task]
-    assert samples.sha256() == due["test"]
+    samples, published = generate(chunk), expected["tasks"][task]
+    assert samples.sha256() == published["test"]
     for name, model in MODELS.items():
-        marks = scoring.mark(samples, asking.ask(model, task, chunk, samples, 1000), due["test"])
-        found = {metric: outcomes.mean for metric, outcomes in scoring.outcomes(chunk.shape, marks).items()}
-        assert found == pytest.approx(due[name], abs=1e-9)
+        marks = scoring.mark(samples, ask(Client(model), task, chunk, samples, 1000), published["test"])
+        got = {metric: outcomes.mean for metric, outcomes in scoring.outcomes(chunk.shape, marks).items()}
+        assert got == pytest.approx(published[name], abs=1e-9)
         if task in ITEMS:
-            ours = [found.get(metric) for metric in PUBLISHED]
+            ours = [got.get(metric) for metric in PUBLISHED]
             assert ours == pytest.approx(expected["published"][task][name], abs=0.0005 + 1e-12)
 
 

@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 
 from kbench.core.intervals import wilson
 from kbench.suites.keyed import scoring
-from kbench.suites.keyed.asking import SCORE_COLUMNS
 from kbench.suites.keyed.items import generate
-from kbench.suites.keyed.shapes import Chunk, Shape
+from kbench.suites.keyed.model import SCORE_COLUMNS
+from kbench.suites.keyed.protocol import Chunk, Shape
 
 
 def marks_for(samples, scores, recalled=None):
@@ -27,24 +27,24 @@ def test_outcomes_and_breakdowns_follow_their_definitions(n, length, levels):
     samples = generate(Chunk(shape, levels, "test", 0, 60))
     scores = rng.integers(0, levels, (60, 9))
     recalled = samples.truth() ^ (rng.random((60, length)) < 0.1)
-    due, by_changed, by_age = defaultdict(list), defaultdict(list), defaultdict(list)
+    expected, by_changed, by_age = defaultdict(list), defaultdict(list), defaultdict(list)
     for row, (truth, *negatives) in enumerate(scores.tolist()):
-        due["acc9"].append(1 / (1 + negatives.count(truth)) if truth >= max(negatives) else 0)
+        expected["acc9"].append(1 / (1 + negatives.count(truth)) if truth >= max(negatives) else 0)
         wins, k = [1 if truth > other else 0.5 * (truth == other) for other in negatives], min(4, n - 1)
         for kind, some in {"edit": wins[:4], "other": wins[4 : 4 + k], "fresh": wins[4 + k :]}.items():
             if some:
-                due[f"pairwise_{kind}"].append(mean(some))
+                expected[f"pairwise_{kind}"].append(mean(some))
         right = (recalled[row] == samples.sequences[row, samples.query[row]]).tolist()
-        due["recall_exact"].append(all(right))
-        due["recall_token"].append(sum(right) / length)
+        expected["recall_exact"].append(all(right))
+        expected["recall_token"].append(sum(right) / length)
         changed = [min(5, count) for count in samples.num_changed[row, :4].tolist()]
         for count in set(changed):
             by_changed[count].append(mean(win for win, c in zip(wins, changed, strict=False) if c == count))
         width = 3 if n == 35 else 1
-        by_age[(n - 1 - int(samples.query[row])) // width * width].append(due["acc9"][-1])
+        by_age[(n - 1 - int(samples.query[row])) // width * width].append(expected["acc9"][-1])
 
     marks = marks_for(samples, scores, recalled)
-    assert {name: found.values.tolist() for name, found in scoring.outcomes(shape, marks).items()} == due
+    assert {name: got.values.tolist() for name, got in scoring.outcomes(shape, marks).items()} == expected
     details = scoring.details(shape, marks)
     for name, bins in {"pairwise_edit_by_num_changed": by_changed, "acc9_by_age": by_age}.items():
         assert [part["from"] for part in details[name]] == sorted(bins)

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from kbench.suites.keyed import draws
 from kbench.suites.keyed.items import Samples, generate
-from kbench.suites.keyed.shapes import Chunk, Shape
+from kbench.suites.keyed.protocol import Chunk, Shape
 
 
 def plain(n, length, v, key_space, seed, split, index, m):
@@ -59,9 +59,9 @@ def plain(n, length, v, key_space, seed, split, index, m):
 def test_any_variant_has_the_samples_of_the_plain_recipe(n, length, v, key_space, seed, split, index, m):
     assume(n <= key_space and n * n <= 4 * v**length and n < v**length)
     chunk = Chunk(Shape(n, length, v, key_space), seed, ["train", "validation", "test"][split], index, m)
-    due = plain(n, length, v, key_space, seed, split, index, m)
-    for found, field in zip(generate(chunk).fields().values(), due, strict=True):
-        np.testing.assert_array_equal(found, field, strict=True)
+    expected = plain(n, length, v, key_space, seed, split, index, m)
+    for got, field in zip(generate(chunk).fields().values(), expected, strict=True):
+        np.testing.assert_array_equal(got, field, strict=True)
 
 
 def twins(seed, half_left):
@@ -82,16 +82,16 @@ sizes = st.integers(1, 40) | st.sampled_from([2**16 + 1, 2**18, 2**18 + 5])
 def test_picked_tokens_are_numpys_and_leave_the_stream_where_numpy_does(seed, half_left, size, bound):
     fast, slow = twins(seed, half_left)
     places = np.arange(seed % 3, size, 3)
-    due = slow.integers(0, bound, size, np.uint8)[places]
-    np.testing.assert_array_equal(draws.tokens_at(fast, bound, size, places), due)
+    expected = slow.integers(0, bound, size, np.uint8)[places]
+    np.testing.assert_array_equal(draws.tokens_at(fast, bound, size, places), expected)
     assert_in_step(fast, slow)
 
 
 @given(st.integers(0, 99), st.booleans(), sizes, st.floats(0, 1))
 def test_float32_thresholds_are_numpys(seed, half_left, size, bound):
     fast, slow = twins(seed, half_left)
-    due = np.flatnonzero(slow.random(size, np.float32) < np.float32(bound))
-    np.testing.assert_array_equal(draws.places_below(fast, bound, size), due)
+    expected = np.flatnonzero(slow.random(size, np.float32) < np.float32(bound))
+    np.testing.assert_array_equal(draws.places_below(fast, bound, size), expected)
     assert_in_step(fast, slow)
 
 
@@ -99,8 +99,8 @@ def test_float32_thresholds_are_numpys(seed, half_left, size, bound):
 def test_keys_survive_short_rows_and_ties_in_the_top_bits(count):
     # In this many rows, some have too few words under the threshold, or tie for the last place.
     fast, slow = twins(count, half_left=True)
-    due = np.argsort(slow.random((600, 4096)))[:, :count]
-    np.testing.assert_array_equal(draws.smallest(fast, (600, 4096), count), due)
+    expected = np.argsort(slow.random((600, 4096)))[:, :count]
+    np.testing.assert_array_equal(draws.smallest(fast, (600, 4096), count), expected)
     assert_in_step(fast, slow)
 
 

@@ -9,7 +9,7 @@ import pytest
 import kbench
 from kbench.suites.keyed import Task, TokenLayout
 from kbench.suites.keyed.items import generate
-from kbench.suites.keyed.shapes import Chunk, Shape
+from kbench.suites.keyed.protocol import Chunk, Shape
 
 LEARNER = """
 from pathlib import Path
@@ -84,18 +84,20 @@ def test_negatives_are_drawn_afresh_for_each_epoch(task):
     assert first.keys() == second.keys() and all(first[sample] != second[sample] for sample in first)
 
 
-@pytest.mark.parametrize("mix, due", [((4, 4, 0), (4, 4, 0)), ((0, 9, 1), (0, 7, 3)), ((2, 0, 0), (2, 0, 0))])
-def test_the_caller_sets_the_mix(task, mix, due):
+@pytest.mark.parametrize(
+    "mix, expected", [((4, 4, 0), (4, 4, 0)), ((0, 9, 1), (0, 7, 3)), ((2, 0, 0), (2, 0, 0))]
+)
+def test_the_caller_sets_the_mix(task, mix, expected):
     batch = task.batches(100, 0, edits=mix[0], others=mix[1], fresh=mix[2])[0]
-    edits, others, fresh = np.split(batch.negatives, np.cumsum(due)[:2], axis=1)
+    edits, others, fresh = np.split(batch.negatives, np.cumsum(expected)[:2], axis=1)
 
     def stored(candidates):
         return (candidates[:, :, None] == batch.sequences[:, None]).all(3).any(2)
 
-    assert fresh.shape[1] == due[2] and stored(others).all() and not stored(fresh).any()
+    assert fresh.shape[1] == expected[2] and stored(others).all() and not stored(fresh).any()
     assert (batch.negatives != batch.truth[:, None]).any(2).all()
     assert np.array_equal(batch.sequences[batch.keys == batch.query_keys[:, None]], batch.truth)
-    if due[0]:
+    if expected[0]:
         assert (edits != batch.truth[:, None]).sum(2).mean() == pytest.approx(2, abs=0.2)
 
 

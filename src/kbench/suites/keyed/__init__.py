@@ -2,9 +2,9 @@
 
 from typing import TYPE_CHECKING, Any
 
-from kbench.suites.keyed.memory import Memory, Task
+from kbench.suites.keyed.model import Memory, Task
 from kbench.suites.keyed.tokens import TokenLayout
-from kbench.suites.keyed.training import Batch
+from kbench.suites.keyed.training.stream import Batch
 
 if TYPE_CHECKING:
     from kbench.suites.keyed.causal import CausalMemory as CausalMemory

@@ -8,9 +8,11 @@ from typing import Any
 import numpy as np
 
 from kbench.core.suite import Check, Job
-from kbench.suites.keyed import asking, items, states
+from kbench.models.client import Client
+from kbench.suites.keyed import items
 from kbench.suites.keyed.items import Samples
-from kbench.suites.keyed.shapes import EDITS, Chunk, Shape
+from kbench.suites.keyed.model import batch_size, call_order, recalled, scored, state_bytes, written
+from kbench.suites.keyed.protocol import EDITS, Chunk, Shape
 
 SAMPLES = 512
 FALSE_ALARMS = 0.005  # For all of a protocol's tasks together. Only `other_state` is left to chance.
@@ -27,81 +29,118 @@ _CHANGES = {
 }
 
 
-def run(job: Job, build: Callable[[], Any]) -> Iterator[Check]:
+def run(job: Job, build: Callable[[], Client]) -> Iterator[Check]:
     shape = Shape.of(job.protocol, job.task)
     model, twin = _Asked(build(), job.task, shape), _Asked(build(), job.task, shape)
     size = max(1, min(SAMPLES, _MOST_TOKENS // (shape.n_items * shape.length)))
     chunk = Chunk(shape, job.seed, "test", _INDEX, size)
     samples, others = items.generate(chunk), items.generate(replace(chunk, index=_INDEX + 1))
-    order, batch = asking.call_order(chunk, 0, size), job.batch_size or asking.batch_size(model.model, shape)
+    order, batch = call_order(chunk, 0, size), job.batch_size or batch_size(model.client, shape)
     rows = [slice(start, start + batch) for start in range(0, size, batch)]
     parts = [_one_batch(model, twin, samples[part], others[part], order[part]) for part in rows]
-    found = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+    got = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
 
     for name, change in _CHANGES.items():
-        if name in found:
-            count = int(found[name].sum())
+        if name in got:
+            count = int(got[name].sum())
             yield Check(job.task, name, not count, f"{count} of {size} samples {change}")
     # To a state of other sequences, the truth and an edit are alike. Hoeffding's inequality bounds the mean.
     allowed = math.sqrt(math.log(2 * len(job.protocol.tasks) / FALSE_ALARMS) / (2 * size))
-    mean = float(found["other_state"].mean())
-    detail = f"pairwise_edit is {mean:.4f} from another sample's state, where 0.5 ±{allowed:.4f} is due"
+    mean = float(got["other_state"].mean())
+    detail = f"pairwise_edit is {mean:.4f} from another sample's state, where 0.5 ±{allowed:.4f} is expected"
     yield Check(job.task, "other_state", abs(mean - 0.5) <= allowed, detail)
 
 
 class _Asked:
     """A model's methods, with arguments copied and results checked as in a run."""
 
-    def __init__(self, model: Any, task: str, shape: Shape) -> None:
-        self.model, self.task, self.shape = model, task, shape
+    def __init__(self, client: Client, task: str, shape: Shape) -> None:
+        self.client, self.task, self.shape = client, task, shape
 
     def write(self, samples: Samples) -> Any:
-        return self.model.write(samples.keys.copy(), samples.sequences.copy())
+        return written(self.client, samples)
 
     def recall(self, state: Any, samples: Samples) -> np.ndarray:
-        return asking.recalled(self.model, state, samples, self.shape, self.task, 0)
+        return recalled(self.client, state, samples, self.shape, self.task, 0)
 
     def scores(self, state: Any, samples: Samples, order: np.ndarray) -> np.ndarray:
-        return asking.scored(self.model, state, samples, order, self.task, 0)
+        return scored(self.client, state, samples, order, self.task, 0)
 
 
 def _one_batch(
     model: _Asked, twin: _Asked, samples: Samples, others: Samples, order: np.ndarray
 ) -> Mapping[str, np.ndarray]:
     """For each control, a value for each sample."""
-    size, found = len(samples), {}
+    size, got = len(samples), {}
     decoys = replace(samples, sequences=others.sequences)  # The same keys, so that none is asked in vain.
     state = model.write(samples)
-    measured = asking.state_bytes(state, size) is not None
-    kept = states.bare_copy(state) if measured else None
-    recalled, scores = model.recall(state, samples), model.scores(state, samples, order)
+    measured = state_bytes(state, size) is not None
+    kept = bare_copy(state) if measured else None
+    tokens, scores = model.recall(state, samples), model.scores(state, samples, order)
     tolerance = _OF_RANGE * np.median(np.ptp(scores, axis=1)) + _OF_SIZE * np.abs(scores)
 
     def moved(again: np.ndarray) -> np.ndarray:
-        return (np.abs(again - scores) > tolerance).any(1)
+        return np.asarray((np.abs(again - scores) > tolerance).any(1))
 
     if measured:
-        found["state_unchanged"] = states.changed_rows(kept, state, size)
+        got["state_unchanged"] = changed_rows(kept, state, size)
         twin.write(decoys)  # It may learn the shapes from a write, but it has never seen these sequences.
-        found["state_alone"] = (twin.recall(kept, samples) != recalled).any(1)
-        found["state_alone"] |= moved(twin.scores(kept, samples, order))
+        got["state_alone"] = (twin.recall(kept, samples) != tokens).any(1)
+        got["state_alone"] |= moved(twin.scores(kept, samples, order))
     else:  # A state that cannot be looked into must at least give the same scores twice.
-        found["state_unchanged"] = moved(model.scores(state, samples, order))
+        got["state_unchanged"] = moved(model.scores(state, samples, order))
     del state, kept
 
-    found["call_order"] = moved(twin.scores(twin.write(samples), samples, order[:, ::-1]))
+    got["call_order"] = moved(twin.scores(twin.write(samples), samples, order[:, ::-1]))
 
     # Each sample keeps its row, and the batch its shape, so that even half precision rounds alike.
-    found["batch_companions"] = np.zeros(size, bool)
+    got["batch_companions"] = np.zeros(size, bool)
     for parity in range(min(2, size)):
         stays = np.arange(size) % 2 == parity
         mixed = items.joined([samples, others])[np.arange(size) + size * ~stays]
-        found["batch_companions"] |= stays & moved(model.scores(model.write(mixed), mixed, order))
+        got["batch_companions"] |= stays & moved(model.scores(model.write(mixed), mixed, order))
 
     foreign = model.write(decoys)
-    foreign = states.bare_copy(foreign) if measured else foreign  # A model may reuse its buffers.
+    foreign = bare_copy(foreign) if measured else foreign  # A model may reuse its buffers.
     model.write(samples)  # Whatever the model keeps on itself now knows the answers.
     blind = model.scores(foreign, samples, order)
     truth, edits = blind[:, :1], blind[:, 1 : 1 + EDITS]
-    found["other_state"] = ((truth > edits).mean(1) + (truth >= edits).mean(1)) / 2
-    return found
+    got["other_state"] = ((truth > edits).mean(1) + (truth >= edits).mean(1)) / 2
+    return got
+
+
+def bare_copy(state: Any) -> Any:
+    """What was measured and no more: neither an attribute of a container, nor the array behind a view."""
+    if isinstance(state, Mapping):
+        return _rebuilt(state, {name: bare_copy(part) for name, part in state.items()})
+    if isinstance(state, tuple | list):
+        return _rebuilt(state, [bare_copy(part) for part in state])
+    return state.detach().clone() if hasattr(state, "detach") else state.copy()
+
+
+def changed_rows(before: Any, after: Any, size: int) -> np.ndarray:
+    """bool[S]."""
+    old, new = list(_arrays(before)), list(_arrays(after))
+    if [getattr(part, "shape", None) for part in new] != [part.shape for part in old]:
+        return np.ones(size, bool)
+    changed = np.zeros(size, bool)
+    for ours, theirs in zip(old, new, strict=True):
+        differs = (ours != theirs) & ((ours == ours) | (theirs == theirs))  # NaN may stay NaN.
+        flags = np.asarray(differs.cpu() if hasattr(differs, "cpu") else differs)
+        changed |= flags.any(tuple(range(1, flags.ndim)))
+    return changed
+
+
+def _rebuilt(container: Any, parts: Any) -> Any:
+    try:
+        return container._make(parts) if hasattr(container, "_make") else type(container)(parts)
+    except TypeError:  # Such as a defaultdict, which is not built from its items alone.
+        return parts
+
+
+def _arrays(state: Any) -> Iterator[Any]:
+    if isinstance(state, Mapping | tuple | list):
+        for part in state.values() if isinstance(state, Mapping) else state:
+            yield from _arrays(part)
+    else:
+        yield state

@@ -96,15 +96,15 @@ def _by_threshold(
         places.append(below + start)
     hits, starts = np.concatenate([*places, [rows * width]]), np.arange(rows + 1) * width
     edges = hits.searchsorted(starts)
-    found = edges[1:] - edges[:-1]
-    padded = np.full((rows, max(count, found.max())), _LARGEST)
-    padded[np.arange(padded.shape[1]) < found[:, None]] = np.concatenate(kept)
+    counts = edges[1:] - edges[:-1]
+    padded = np.full((rows, max(count, counts.max())), _LARGEST)
+    padded[np.arange(padded.shape[1]) < counts[:, None]] = np.concatenate(kept)
     chosen = hits.take(padded.argsort()[:, :count] + edges[:-1, None], mode="clip") - starts[:-1, None]
     again = np.random.PCG64(0)
-    for row in np.flatnonzero(found < count).tolist():
+    for row in np.flatnonzero(counts < count).tolist():
         again.state = before
         chosen[row] = _by_partition(again.advance(row * width).random_raw((1, width)), count)[0]
-    return chosen
+    return np.asarray(chosen)
 
 
 def _by_top_bits(words: np.ndarray, count: int) -> np.ndarray:
@@ -127,7 +127,7 @@ def _by_top_bits(words: np.ndarray, count: int) -> np.ndarray:
     chosen.put(tied, positions[np.lexsort((words[tied // count, positions], tied // count))])
     if len(unsure := rows[~inside]):  # A tie for the last place may run on among those left unsorted.
         chosen[unsure] = _by_partition(words[unsure], count)
-    return chosen
+    return np.asarray(chosen)
 
 
 def _halves(rng: np.random.Generator, count: int) -> Iterator[tuple[int, np.ndarray]]:

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import hashlib
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from kbench.suites.keyed import draws
-from kbench.suites.keyed.shapes import EDITS, NEGATIVES, SPLITS, Chunk, Mix, Shape
+from kbench.suites.keyed.protocol import EDITS, NEGATIVES, SPLITS, Chunk, Mix, Shape
 
 _BLOCK_TOKENS = 2**18
 
@@ -38,7 +38,7 @@ class Samples:
 
     def query_keys(self) -> np.ndarray:
         """uint16[S]."""
-        return self.keys[np.arange(len(self)), self.query]
+        return np.asarray(self.keys[np.arange(len(self)), self.query])
 
     def sha256(self) -> str:
         digest = hashlib.sha256()
@@ -124,14 +124,14 @@ def with_negatives(rng: np.random.Generator, shape: Shape, stored: Samples, mix:
 def count_true(flags: np.ndarray) -> np.ndarray:
     """uint16[...]: `flags.sum(-1)`, eight flags at a time where they fill whole words."""
     if flags.shape[-1] % 8 == 0:
-        return np.bitwise_count(flags.view(np.uint64)).sum(-1, dtype=np.uint16)
-    return flags.sum(-1, dtype=np.uint16)
+        return np.asarray(np.bitwise_count(flags.view(np.uint64)).sum(-1, dtype=np.uint16))
+    return np.asarray(flags.sum(-1, dtype=np.uint16))
 
 
 def _pick(sequences: np.ndarray, slots: np.ndarray) -> np.ndarray:
     """uint8[S, k, L]: each sample's sequences at `slots` [S, k]."""
     size, n_items, length = sequences.shape
-    return sequences.reshape(-1, length).take(np.arange(size)[:, None] * n_items + slots, axis=0)
+    return np.asarray(sequences.reshape(-1, length).take(np.arange(size)[:, None] * n_items + slots, axis=0))
 
 
 def _edits(rng: np.random.Generator, shape: Shape, edits: int) -> tuple[np.ndarray, np.ndarray]:
@@ -180,4 +180,39 @@ def _codes(sequences: np.ndarray, shape: Shape) -> np.ndarray:
     if shape.length == 8 and shape.vocabulary <= 16:
         halves = sequences.view(np.uint32)  # 32-bit codes sort twice as fast as 64-bit ones.
         return halves[..., 0] << 4 | halves[..., 1]
-    return sequences @ np.uint64(shape.vocabulary) ** np.arange(shape.length, dtype=np.uint64)
+    return np.asarray(sequences @ np.uint64(shape.vocabulary) ** np.arange(shape.length, dtype=np.uint64))
+
+
+def first_fault(samples: Samples, shape: Shape) -> tuple[int, str] | None:
+    """The first broken rule, with the first row that breaks it. Values are known to be in range."""
+    return next(((int(rows.argmax()), cause) for rows, cause in _rules(samples, shape) if rows.any()), None)
+
+
+def _rules(samples: Samples, shape: Shape) -> Iterator[tuple[np.ndarray, str]]:
+    stored = _as_values(samples.sequences)
+    yield _repeats(samples.keys), "a key is stored twice"
+    yield _repeats(stored), "a sequence is stored twice"
+    if samples.candidates is None or samples.num_changed is None:
+        return
+    changed = count_true(samples.candidates != samples.truth()[:, None])
+    yield (changed != samples.num_changed).any(1), "num_changed does not count the changed tokens"
+    yield (changed == 0).any(1), "a wrong candidate equals the truth"
+    rest = _as_values(samples.candidates)[:, EDITS:]
+    is_stored = (rest[:, :, None] == stored[:, None]).any(2)
+    yield (
+        ~is_stored[:, : shape.others].all(1),
+        "a candidate that should be another key's sequence is not stored",
+    )
+    yield _repeats(rest[:, : shape.others]), "another key's sequence is a candidate twice"
+    yield is_stored[:, shape.others :].any(1), "a candidate that should be fresh is stored"
+
+
+def _as_values(sequences: np.ndarray) -> np.ndarray:
+    """[S, n]: each sequence's bytes as one value, an integer where one fits since those sort faster."""
+    length = sequences.shape[2]
+    return sequences.view(f"u{length}" if length in (1, 2, 4, 8) else f"S{length}")[..., 0]
+
+
+def _repeats(values: np.ndarray) -> np.ndarray:
+    ordered = np.sort(values, axis=1)
+    return np.asarray((ordered[:, 1:] == ordered[:, :-1]).any(1))

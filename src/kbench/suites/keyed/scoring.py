@@ -8,9 +8,9 @@ import pyarrow as pa
 
 from kbench.core.columns import to_arrow, to_numpy
 from kbench.core.intervals import Outcomes, wilson
-from kbench.suites.keyed.asking import SCORE_COLUMNS
 from kbench.suites.keyed.items import Samples, count_true
-from kbench.suites.keyed.shapes import EDITS, NEGATIVES, Shape
+from kbench.suites.keyed.model import SCORE_COLUMNS
+from kbench.suites.keyed.protocol import EDITS, NEGATIVES, Shape
 
 AGE_BINS = 16
 CHANGED_BINS = 5  # The last takes all larger counts too.
@@ -101,7 +101,9 @@ def _bin(low: int, high: int, parts: np.ndarray) -> dict[str, Any]:
 
 
 def _acc9_parts(marks: pa.Table) -> np.ndarray:
-    return np.array([0, *(_PARTS // np.arange(1, NEGATIVES + 2))])[to_numpy(marks["tied"], np.uint8)]
+    return np.asarray(
+        np.array([0, *(_PARTS // np.arange(1, NEGATIVES + 2))])[to_numpy(marks["tied"], np.uint8)]
+    )
 
 
 def _stack(marks: pa.Table, stem: str, count: int, dtype: type[np.generic]) -> np.ndarray:

@@ -1,17 +1,27 @@
-"""The keyed suite's steps. A unit is a block of a chunk, which its worker draws for itself."""
+"""The keyed suite's steps. A unit is a block of a chunk."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, Literal
+from types import MappingProxyType
+from typing import TYPE_CHECKING, Any, cast
 
-from kbench.core.suite import Cache, Check, Job, Plan, Scores, Suite, Unit
-from kbench.models.options import context_length
-from kbench.suites.keyed import baselines, loading, matrices, protocols, tokens
-from kbench.suites.keyed.memory import task_of
-from kbench.suites.keyed.shapes import SPLITS, Block, Shape, blocks, chunks
+from kbench.core.suite import Check, Job, Lifetime, Plan, Scores, Unit
+from kbench.suites.base import Audits, Client, Exports, Illustrates, Suite, Trains
+from kbench.suites.keyed import baselines, dataset, model, tokens
+from kbench.suites.keyed.protocol import (
+    SETTINGS_SCHEMA,
+    SPLITS,
+    TASK_SCHEMA,
+    Shape,
+    chunks,
+    frozen,
+    pins,
+    split_sha256,
+    validate,
+)
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -21,47 +31,49 @@ if TYPE_CHECKING:
     from kbench.core.summary import Result
 
 
-class KeyedSuite(Suite):
-    api_version = 1
-    settings_schema = protocols.SETTINGS_SCHEMA
-    task_schema = protocols.TASK_SCHEMA
+class KeyedSuite(Suite, Trains, Audits, Exports, Illustrates):
+    settings_schema = SETTINGS_SCHEMA
+    task_schema = TASK_SCHEMA
     metrics = ("acc9", "pairwise_edit", "pairwise_other", "pairwise_fresh", "recall_exact", "recall_token")
     methods = ("write", "score")
-    models: ClassVar = {
-        "window": baselines.Window,
-        "exact": baselines.Exact,
-        "constant": baselines.Constant,
-        "checksum": baselines.Checksum,
-        "keyblind": baselines.Keyblind,
-        "bloom": baselines.Bloom,
-        "hebbian": matrices.Hebbian,
-        "delta": matrices.Delta,
-    }
+    models = MappingProxyType(
+        {
+            "window": baselines.Window,
+            "exact": baselines.Exact,
+            "constant": baselines.Constant,
+            "checksum": baselines.Checksum,
+            "keyblind": baselines.Keyblind,
+            "bloom": baselines.Bloom,
+            "hebbian": baselines.Hebbian,
+            "delta": baselines.Delta,
+        }
+    )
     default_model = "window"
     splits = ("test", "validation")
     export_splits = SPLITS
     independent_units = True
 
     def plan(self, job: Job) -> Plan:
-        protocols.pins(job)  # Refuses pins of other sizes before any work.
-        loading.check_files(job)
-        return Plan([Unit(block.stop - block.start, block, group=block.chunk.index) for block in blocks(job)])
+        pins(job)  # Refuses pins of other sizes before any work.
+        dataset.check_files(job)
+        return Plan(
+            [Unit(block.stop - block.start, block, group=block.chunk.index) for block in dataset.blocks(job)]
+        )
 
     def fill(self, job: Job, unit: Unit) -> Unit:
-        return replace(unit, items=loading.filled(job, unit.items))
+        # A group's worker draws its chunk for itself, but may not have the files.
+        attach = unit.group is None or dataset.serves(job)
+        return replace(unit, items=unit.items.filled(job)) if attach else unit
 
-    def ask(self, job: Job, unit: Unit, model: Any, cache: Cache) -> pa.Table:
-        from kbench.suites.keyed import asking
-
-        block: Block = unit.items
-        batch = job.batch_size or asking.batch_size(model, block.chunk.shape)
-        samples, _ = loading.samples_of(job, block)
-        return asking.ask(model, job.task, block.chunk, samples, batch, block.start)
+    def ask(self, job: Job, unit: Unit, client: Client) -> pa.Table:
+        block: dataset.Block = unit.items
+        batch = job.batch_size or model.batch_size(client, block.chunk.shape)
+        return model.ask(client, job.task, block.chunk, block.samples(job)[0], batch, block.start)
 
     def mark(self, job: Job, unit: Unit, outputs: pa.Table) -> pa.Table:
         from kbench.suites.keyed import scoring
 
-        samples, digest = loading.samples_of(job, unit.items, release=True)
+        samples, digest = unit.items.samples(job, release=True)
         return scoring.mark(samples, outputs, digest)
 
     def score(self, job: Job, marks: pa.Table) -> Scores:
@@ -69,45 +81,46 @@ class KeyedSuite(Suite):
 
         shape, whole = Shape.of(job.protocol, job.task), chunks(job)
         digests = scoring.chunk_digests(marks, (c.first_row for c in whole if c.first_row < len(marks)))
-        digests += protocols.pins(job)[len(digests) :]  # Those that a limit left undrawn.
-        digest = protocols.split_sha256(digests)
+        digests += pins(job)[len(digests) :]  # Those that a limit left undrawn.
+        digest = split_sha256(digests)
         return Scores(scoring.outcomes(shape, marks), scoring.details(shape, marks), data_sha256=digest)
 
     def validate(self, protocol: Protocol) -> None:
-        protocols.validate(protocol)
+        validate(protocol)
 
     def reseedable(self, protocol: Protocol) -> bool:
         return True
 
     def freeze(self, protocol: Protocol, target: Path, data_dir: Path | None) -> dict[str, Any]:
-        return protocols.frozen(protocol, loading.digests_to_pin(protocol, data_dir))
+        return frozen(protocol, dataset.digests_to_pin(protocol, data_dir))
 
-    def lifetime(self, model: Any) -> Literal["run", "task", "curriculum"]:
-        return "curriculum" if getattr(model, "curriculum", False) else "task"
+    def lifetime(self, client: Client) -> Lifetime:
+        return "curriculum" if client.flag("curriculum") else "task"
 
-    def learns(self, model: Any) -> bool:
+    def learns(self, client: Client) -> bool:
         # The built-ins' `prepare` only reads the task's dimensions.
-        return callable(getattr(model, "prepare", None)) and type(model) not in self.models.values()
+        return client.offers("prepare") and type(client.model) not in self.models.values()
 
-    def prepare(self, job: Job, model: Any) -> None:
-        if callable(getattr(model, "prepare", None)):
-            model.prepare(task_of(job))
+    def prepare(self, job: Job, client: Client) -> None:
+        if client.offers("prepare"):
+            cast(model.Prepares, client.model).prepare(model.task_of(job))
 
-    def preflight(self, jobs: Sequence[Job], model: Any) -> None:
-        loading.tell_if_drawn(jobs)
-        tokens.check_context(jobs, context_length(model))
+    def preflight(self, plans: Sequence[tuple[Job, Plan]], client: Client) -> None:
+        jobs = [job for job, _ in plans]
+        dataset.tell_if_drawn(jobs)
+        tokens.check_context(jobs, client.context_length)
 
     def exhibits(self, results: Sequence[Result]) -> Iterable[Exhibit]:
         from kbench.suites.keyed import figures
 
         return figures.exhibits(results)
 
-    def controls(self, job: Job, build: Callable[[], Any]) -> Iterable[Check]:
+    def controls(self, job: Job, build: Callable[[], Client]) -> Iterable[Check]:
         from kbench.suites.keyed import controls
 
         return controls.run(job, build)
 
     def export(self, jobs: Sequence[Job], output: Path) -> Iterable[Path]:
-        from kbench.suites.keyed import exporting
+        from kbench.suites.keyed import export
 
-        return exporting.export(jobs, output)
+        return export.export(jobs, output)

@@ -42,7 +42,7 @@ class TokenLayout:
         return np.concatenate([np.full_like(asked, self.qry), asked, *answer], axis=1)
 
     def _keys(self, keys: ArrayLike) -> np.ndarray:
-        return _below(keys, self.key_space, "key_space") + self.vocabulary
+        return np.asarray(_below(keys, self.key_space, "key_space") + self.vocabulary)
 
     def _values(self, values: ArrayLike) -> np.ndarray:
         return _below(values, self.vocabulary, "vocabulary")

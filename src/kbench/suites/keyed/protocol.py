@@ -1,21 +1,97 @@
-"""What a keyed protocol may say, and its digests."""
+"""What a keyed protocol may say: its tasks' dimensions, how their splits are cut, and their digests."""
+
+from __future__ import annotations
 
 import math
 import re
 from collections.abc import Callable, Sequence
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 from kbench.core.documents import DIGEST, between, record
 from kbench.core.errors import KbenchError
 from kbench.core.files import sha256
 from kbench.core.protocol import Protocol
 from kbench.core.suite import Job
-from kbench.suites.keyed.shapes import CHUNK_SIZE, NEGATIVES, SPLITS, Chunk, Shape, chunks
 
+SPLITS = ("train", "validation", "test")  # A split's place here is part of its seed.
+CHUNK_SIZE = 10_000
+EDITS = 4
+NEGATIVES = 8
 MAX_SIZES = {"train": 10_000_000, "validation": 1_000_000, "test": 1_000_000}
 MAX_CHUNK_BYTES = 512 * 2**20
 MAX_REDRAWS = 10_000  # For one sample, on average.
 MAX_DRAWN_TOKENS = 10**10  # For one chunk, redraws included.
+
+
+@dataclass(frozen=True)
+class Shape:
+    n_items: int
+    length: int
+    vocabulary: int = 16
+    key_space: int = 2048
+
+    @classmethod
+    def of(cls, protocol: Protocol, task: str) -> Shape:
+        params, settings = protocol.tasks[task], protocol.settings
+        return cls(params["n_items"], params["length"], settings["vocabulary"], settings["key_space"])
+
+    @property
+    def name(self) -> str:
+        return f"N{self.n_items}_L{self.length}_V{self.vocabulary}"
+
+    @property
+    def others(self) -> int:
+        """How many negatives are other keys' sequences."""
+        return min(NEGATIVES - EDITS, self.n_items - 1)
+
+    @property
+    def fresh(self) -> int:
+        return NEGATIVES - EDITS - self.others
+
+    @property
+    def can_collide(self) -> bool:
+        """Whether equal sequences are likely enough to be sought and redrawn: L ≤ 15 for 16 tokens."""
+        return self.length < 64 and self.vocabulary**self.length < 2**64
+
+
+class Mix(NamedTuple):
+    """How many negatives there are of each kind."""
+
+    edits: int
+    others: int
+    fresh: int
+
+    def within(self, shape: Shape) -> Mix:
+        """Fresh sequences stand in for the other keys that a sample lacks."""
+        others = min(self.others, shape.n_items - 1)
+        return Mix(self.edits, others, self.fresh + self.others - others)
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """All that is needed to draw one chunk."""
+
+    shape: Shape
+    seed: int
+    split: str
+    index: int
+    size: int
+
+    @property
+    def first_row(self) -> int:
+        return self.index * CHUNK_SIZE
+
+
+def power_of_two_within(count: int) -> int:
+    return 1 << max(0, count.bit_length() - 1)
+
+
+def chunks(job: Job) -> list[Chunk]:
+    """The whole split, whatever the limit."""
+    shape, size = Shape.of(job.protocol, job.task), job.settings["sizes"][job.split]
+    starts = enumerate(range(0, size, CHUNK_SIZE))
+    return [Chunk(shape, job.seed, job.split, i, min(CHUNK_SIZE, size - start)) for i, start in starts]
 
 
 SETTINGS_SCHEMA = record(
@@ -88,13 +164,13 @@ def pins(job: Job) -> list[str]:
     """The chunk digests that apply to the job's split: none under another seed, or before freezing."""
     if not job.pinned or "chunk_sha256" not in job.params:
         return []
-    pinned, due = job.params["chunk_sha256"][job.split], len(chunks(job))
-    if len(pinned) != due:
+    pinned, expected = job.params["chunk_sha256"][job.split], len(chunks(job))
+    if len(pinned) != expected:
         raise KbenchError(
-            f"{job.protocol.origin}: task {job.task}: the {job.split} split has {due} chunks, but the "
+            f"{job.protocol.origin}: task {job.task}: the {job.split} split has {expected} chunks, but the "
             f"protocol pins {len(pinned)}. If you edited the protocol, run `kbench protocol freeze` on it."
         )
-    return pinned
+    return list(pinned)
 
 
 def check_chunk(job: Job, chunk: Chunk, digest: str) -> None:

@@ -1,27 +1,91 @@
-"""The training stream: the train split in a seeded order, with negatives drawn afresh."""
+"""The training stream: the train split in a seeded order, with negatives drawn afresh.
+
+A model holds its splits without the protocol's seed, which also gives the test split.
+"""
 
 from __future__ import annotations
 
 import functools
+import itertools
 import sys
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from typing import NamedTuple, overload
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, NamedTuple, overload
 
 import numpy as np
 
 from kbench.core import seeds
 from kbench.core.errors import KbenchError
 from kbench.core.protocol import MAX_SEED
+from kbench.core.suite import Job
 from kbench.models.options import whole
-from kbench.suites.keyed import items
+from kbench.suites.keyed import dataset, items
 from kbench.suites.keyed.items import Samples
-from kbench.suites.keyed.shapes import Mix, Shape
-from kbench.suites.keyed.splits import Split
+from kbench.suites.keyed.protocol import CHUNK_SIZE, Mix, Shape, chunks, pins
 
+KEPT_BYTES = 256 * 2**20
 ENDLESS = sys.maxsize
 MAX_BATCH_TOKENS = 2**30
 MAX_NEGATIVES = 1024  # Of each kind.
+
+
+@dataclass(frozen=True)
+class Part:
+    size: int
+    generator: Mapping[str, Any]  # The state that the chunk is drawn from.
+    pin: str | None
+
+
+@dataclass(frozen=True, eq=False)
+class Split:
+    task: str
+    name: str
+    shape: Shape
+    parts: tuple[Part, ...]
+    data_dir: Path | None  # Where it is read from. Without one it is drawn.
+    _kept: dict[int, Samples] = field(default_factory=dict, repr=False)
+
+    @classmethod
+    def of(cls, job: Job) -> Split:
+        whole = chunks(job)
+        pinned = pins(job) or itertools.repeat(None)
+        states = (items.generator(chunk).bit_generator.state for chunk in whole)
+        parts = tuple(map(Part, (chunk.size for chunk in whole), states, pinned))
+        return cls(job.task, job.split, whole[0].shape, parts, job.data_dir if dataset.serves(job) else None)
+
+    @property
+    def size(self) -> int:
+        return (len(self.parts) - 1) * CHUNK_SIZE + self.parts[-1].size
+
+    def chunk(self, index: int) -> Samples:
+        """Not to be changed, since it is kept for the next call."""
+        if (samples := self._kept.get(index)) is None:
+            if sum(a.nbytes for kept in self._kept.values() for a in kept.fields().values()) > KEPT_BYTES:
+                self._kept.clear()
+            samples = self._kept[index] = self._checked(index)
+        return samples
+
+    def _checked(self, index: int) -> Samples:
+        part = self.parts[index]
+        if self.data_dir:
+            from kbench.suites.keyed import dataset
+
+            stored = dataset.Stored(self.data_dir / self.task, self.name, self.size)
+            return dataset.read_chunk(stored, self.shape, index, part.pin)
+        bits = np.random.PCG64(0)
+        bits.state = dict(part.generator)  # type: ignore[assignment]
+        samples = items.draw(np.random.Generator(bits), self.shape, part.size, self.name)
+        if part.pin and (digest := samples.sha256()) != part.pin:
+            raise KbenchError(
+                f"Task {self.task}: chunk {index} of the {self.name} split has digest {digest}, but the "
+                f"protocol pins {part.pin}. If you edited the protocol, run `kbench protocol freeze` on it; "
+                "if it was frozen from files, give their --data-dir."
+            )
+        return samples
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_kept": {}}  # A DataLoader's workers need not be sent the chunks.
 
 
 class Batch(NamedTuple):
