@@ -6,12 +6,15 @@ import functools
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from kbench.core.documents import DIGEST, FRACTION, INTERVAL, NAME, check_format, check_schema, read_json
 from kbench.core.errors import KbenchError
 from kbench.core.figures import Point
 from kbench.core.protocol import MAX_SEED, Job, Protocol
+
+if TYPE_CHECKING:
+    from kbench.core.intervals import Outcomes
 
 FORMAT_VERSION = 1
 TOLERANCE = 1e-9
@@ -148,13 +151,24 @@ class Summary:
 
 
 @dataclass(frozen=True)
+class AuditVerdict:
+    passed: bool
+    fresh_seed: int | None
+    checks: int
+    failed: tuple[str, ...]  # The names of the checks that failed on any task.
+
+
+@dataclass(frozen=True)
 class Result:
-    """A run or an entry, as a figure sees it."""
+    """A run or an entry, as a figure, a headline or a ranking sees it."""
 
     label: str
     protocol: Protocol
     summary: Summary
     state_checked: bool = False  # An audit passed, so what the model keeps is known to be all there is.
+    # By (task, metric). A published entry has none, and nor has a summary without its folder.
+    outcomes: Mapping[tuple[str, str], Outcomes] = field(default_factory=dict, repr=False, compare=False)
+    audit: AuditVerdict | None = None
 
 
 def parse_summary(document: Any, origin: object) -> Summary:

@@ -19,8 +19,7 @@ from kbench.core.documents import (
     record,
 )
 from kbench.core.errors import KbenchError
-from kbench.core.summary import Summary, parse_summary
-from kbench.runs.finished import AuditVerdict
+from kbench.core.summary import AuditVerdict, Summary, parse_summary
 
 FORMAT_VERSION = 1
 ENTRY, OUTCOMES = "entry.json", "outcomes.parquet"

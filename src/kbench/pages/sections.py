@@ -4,10 +4,9 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from kbench.core.figures import Chart, Exhibit, Gallery, Panel, Series, Table
-from kbench.core.summary import Result
+from kbench.core.summary import AuditVerdict, Result
 from kbench.leaderboard.standings import Division, disclosed
 from kbench.pages.sheets import TIES, Scoreboard, Sheet, every_number
-from kbench.runs.finished import AuditVerdict
 from kbench.suites.base import exhibits_of
 
 Block = Chart | Gallery | Sheet

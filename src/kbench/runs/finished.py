@@ -15,7 +15,7 @@ from kbench.core.errors import KbenchError
 from kbench.core.files import file_sha256
 from kbench.core.intervals import Outcomes
 from kbench.core.protocol import Protocol, parse_protocol
-from kbench.core.summary import TOLERANCE, Summary, read_summary
+from kbench.core.summary import TOLERANCE, AuditVerdict, Summary, read_summary
 from kbench.runs.folder import PROTOCOL, SUMMARY, RunFolder
 from kbench.runs.mismatches import Key
 
@@ -33,14 +33,6 @@ _AUDIT = {
         "checks": {"type": "array", "items": _CHECK},
     },
 }
-
-
-@dataclass(frozen=True)
-class AuditVerdict:
-    passed: bool
-    fresh_seed: int | None
-    checks: int
-    failed: tuple[str, ...]  # The names of the checks that failed on any task.
 
 
 def folder_of(path: Path) -> RunFolder:

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
 from kbench.core import suite as version1
+from kbench.core.headline import Headline, Placement
 from kbench.core.protocol import Job, Protocol, ProtocolRules
 from kbench.core.suite import Check, Lifetime, Plan, Scores, Unit, with_digests
 from kbench.models.client import Client
@@ -25,7 +26,7 @@ if TYPE_CHECKING:
     from kbench.core.figures import Exhibit
     from kbench.core.summary import Result
 
-__all__ = ["Audits", "Client", "Exports", "Illustrates", "Inspects", "Suite", "Trains"]
+__all__ = ["Audits", "Bounds", "Client", "Exports", "Headlines", "Illustrates", "Inspects", "Suite", "Trains"]
 
 
 class Suite(ProtocolRules, ModelRules):
@@ -101,6 +102,26 @@ class Illustrates(ABC):
         """The suite's own figures and tables, for a report or a leaderboard page."""
 
 
+class Headlines(ABC):
+    @abstractmethod
+    def headlines(self, result: Result) -> Iterable[Headline]:
+        """The figures that sum up each complete track, the one to rank by first.
+
+        They are never stored. Work them out from the result's metrics, details and outcomes, so that old
+        runs and entries get them too. `kbench.core.headline.crossing` gives a capacity.
+        """
+
+    def placement(self, result: Result, track: str) -> Placement:
+        """The division in which the result is ranked on that track's headlines."""
+        return Placement()
+
+
+class Bounds(ABC):
+    @abstractmethod
+    def impossible(self, result: Result) -> Iterable[Check]:
+        """A failed check for each score that no honest model could have."""
+
+
 def suite_of(protocol: Protocol) -> Suite:
     """The protocol's suite, whichever version of the interface it was written for."""
     suite = protocol.suite
@@ -111,6 +132,21 @@ def exhibits_of(results: Sequence[Result]) -> list[Exhibit]:
     """The figures and tables that their suite makes of some results."""
     suite = suite_of(results[0].protocol)
     return list(suite.exhibits(results)) if isinstance(suite, Illustrates) else []
+
+
+def headlines_of(result: Result) -> list[Headline]:
+    suite = suite_of(result.protocol)
+    return list(suite.headlines(result)) if isinstance(suite, Headlines) else []
+
+
+def placement_of(result: Result, track: str) -> Placement:
+    suite = suite_of(result.protocol)
+    return suite.placement(result, track) if isinstance(suite, Headlines) else Placement()
+
+
+def impossible_scores(result: Result) -> list[Check]:
+    suite = suite_of(result.protocol)
+    return list(suite.impossible(result)) if isinstance(suite, Bounds) else []
 
 
 class _Version1(Suite, Trains, Audits, Exports, Inspects, Illustrates):

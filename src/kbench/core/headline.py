@@ -1,0 +1,151 @@
+"""Headlines: the few figures that sum up a track, such as the size at which a curve crosses a level."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from statistics import NormalDist
+from typing import Any, Literal
+
+from kbench.core.figures import Point
+
+_STEPS = 64  # Between two grid points, to find where the edge of a band crosses.
+_NEAR = 2  # A point this many half-intervals from the level could truly lie on either side of it.
+
+
+@dataclass(frozen=True)
+class Headline:
+    """One figure of one result on one track. More is better.
+
+    A figure that is read off a grid may lie beyond it. Then `censored` says on which side, and `value` is
+    that end of the grid. An end of `interval` that lies beyond it is 0 or infinity.
+    """
+
+    track: str
+    name: str  # As in JSON: recall_capacity.
+    title: str  # As in a table's head: Recall capacity.
+    value: float
+    interval: tuple[float, float] | None = None  # 95%.
+    about: str = ""  # One sentence that defines it.
+    kind: Literal["size", "fraction", "count"] = "fraction"  # A size is thought of in its logarithm.
+    ranks: bool = True  # False for a fact that stands beside the ranking.
+    grid: tuple[float, float] | None = None  # Its first and last point.
+    censored: Literal["below", "above"] | None = None
+    edge: Point | None = None  # Where it is censored, the curve at that end of the grid.
+
+    @property
+    def rank_key(self) -> tuple[int, float]:
+        """Larger for the better. Of curves that never drop, the one that ends highest is best."""
+        if self.censored == "above":
+            return 1, self.edge.value if self.edge else self.value
+        return (-1, 0.0) if self.censored else (0, self.value)
+
+    def beats(self, other: "Headline") -> bool:
+        """Whether it is better by more than chance: the two intervals lie apart."""
+        ours, theirs = self.interval, other.interval
+        if self.censored == other.censored == "above" and self.edge and other.edge:
+            ours, theirs = self.edge.interval, other.edge.interval
+        return bool(ours and theirs and ours[0] > theirs[1])
+
+    @property
+    def text(self) -> str:
+        sign = {"below": "< ", "above": "≥ ", None: ""}[self.censored]
+        return sign + self._number(self.value)
+
+    @property
+    def interval_text(self) -> str:
+        """The interval or, where all of it lies beyond the grid, the curve's value at that end."""
+        if self.interval is None:
+            return ""
+        low, high = self.interval
+        if self.grid is None:
+            return f"[{self._number(low)}, {self._number(high)}]"
+        first, last = map(self._number, self.grid)
+        if self.edge and (low >= self.grid[1] or high <= self.grid[0]):
+            return f"({self.edge.value:.3f} there)"
+        start = self._number(low) if low else f"< {first}"
+        return f"[{start}, {self._number(high) if high < math.inf else f'≥ {last}'}]"
+
+    def __str__(self) -> str:
+        return f"{self.text} {self.interval_text}".rstrip()
+
+    def to_json(self) -> dict[str, Any]:
+        ends = self.interval and [end if end < math.inf else None for end in self.interval]
+        return {
+            "track": self.track,
+            "name": self.name,
+            "value": self.value,
+            "interval": ends,
+            "censored": self.censored,
+        }
+
+    def _number(self, value: float) -> str:
+        if self.kind == "fraction":
+            return f"{value:.4f}"
+        if self.kind == "count" or value >= 1000 or value in (self.grid or ()):
+            return f"{value:,.0f}"
+        return f"{value:.{1 if value >= 100 else 2}f}"
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Among whom a result is ranked on a track's headlines."""
+
+    division: str = ""  # Such as "up to 4,096 bits".
+    order: float = 0  # Of the divisions on a page.
+    remark: str = ""  # Shown beside the result.
+    ranked: bool = True
+
+
+def crossing(
+    track: str, name: str, title: str, curve: Sequence[Point], level: float = 0.5, about: str = ""
+) -> Headline:
+    """The size at which a curve first falls below a level, interpolated in the logarithm.
+
+    The curve has two or more points at rising x > 0, each with its 95% interval and from samples of its own.
+    The interval's ends are where the edges of the curve's band cross; docs/intervals.md has the rule.
+    """
+    xs, values = [float(point.x) for point in curve], [point.value for point in curve]
+    ends = [point.interval or (point.value, point.value) for point in curve]
+    below = [max(0.0, value - low) for value, (low, _) in zip(values, ends, strict=True)]
+    above = [max(0.0, high - value) for value, (_, high) in zip(values, ends, strict=True)]
+    # Each point near the level is one more chance for the upper edge to dip under it too early.
+    near = sum(abs(v - level) <= _NEAR * max(halves) for v, *halves in zip(values, below, above, strict=True))
+    wider = NormalDist().inv_cdf(0.025 / max(near, 1)) / NormalDist().inv_cdf(0.025)
+    value, low, high = (
+        _first_drop(xs, values, halves, scale, level)
+        for halves, scale in ((below, 0.0), (below, -1.0), (above, wider))
+    )
+    censored: Any = "above" if value == math.inf else None if value else "below"
+    return Headline(
+        track,
+        name,
+        title,
+        min(max(value, xs[0]), xs[-1]),
+        (min(low, xs[-1]), max(high, xs[0])),
+        about,
+        "size",
+        grid=(xs[0], xs[-1]),
+        censored=censored,
+        edge={"below": curve[0], "above": curve[-1]}.get(censored),
+    )
+
+
+def _first_drop(
+    xs: Sequence[float], values: Sequence[float], halves: Sequence[float], scale: float, level: float
+) -> float:
+    """Where the curve plus `scale` half-intervals first falls below the level: 0 at once, infinity never."""
+    if values[0] + scale * halves[0] < level:
+        return 0.0
+    for i, j in pairwise(range(len(xs))):
+        if min(values[i], values[j]) + min(scale, 0) * max(halves[i], halves[j]) >= level:
+            continue
+        heights = [
+            (1 - t) * values[i] + t * values[j] + scale * math.hypot((1 - t) * halves[i], t * halves[j])
+            for t in (step / _STEPS for step in range(_STEPS + 1))
+        ]
+        for step, (before, after) in enumerate(pairwise(heights)):
+            if after < level:
+                share = (step + (before - level) / (before - after)) / _STEPS
+                return xs[i] * math.pow(xs[j] / xs[i], share)
+    return math.inf
