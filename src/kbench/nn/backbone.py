@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Mapping
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor, nn
@@ -10,11 +10,21 @@ from torch.nn import functional
 
 from kbench.nn import kernels
 from kbench.nn.kernels import block, dense
-from kbench.nn.kernels.dense import RMS_EPSILON
+from kbench.nn.kernels.dense import RMSNorm
 from kbench.nn.mixers import FUSED, MixerError, Recurrent, linear
 from kbench.nn.recurrence import ShapeError
 
 State: TypeAlias = tuple[Any, ...]  # Each layer's mixer's state.
+Packs: TypeAlias = dict[nn.Module, block.Packed]  # Layers' weights for the kernel, shared by a call's passes.
+
+
+class Request(NamedTuple):
+    """What a layer may use to save work."""
+
+    tokens: Tensor | None  # If its input is their embedding.
+    repeats: int  # Each row of the state serves this many rows of input.
+    last: int  # Only this many positions, at the end, need an output.
+    carry: bool  # Whether the next state is wanted.
 
 
 def map_state(function: Callable[[Tensor], Tensor], state: Any) -> Any:
@@ -30,30 +40,29 @@ class Layer(nn.Module):
 
     def __init__(self, mixer: nn.Module, width: int, hidden: int) -> None:
         super().__init__()
-        self.mixer_norm, self.mixer = nn.RMSNorm(width, RMS_EPSILON), mixer
-        self.mlp_norm = nn.RMSNorm(width, RMS_EPSILON)
+        self.mixer_norm, self.mixer = RMSNorm(width), mixer
+        self.mlp_norm = RMSNorm(width)
         self.up, self.down = linear(width, 2 * hidden), linear(hidden, width)
 
-    def forward(self, x: Tensor, state: Any, repeats: int, last: int, carry: bool) -> tuple[Tensor, Any]:
-        """The output at the `last` positions of x [B, T, width], and the next state if it is to `carry` on.
-
-        Each row of `state` serves `repeats` rows of x.
-        """
-        x, state = self._add_mixer(x, state, repeats, last, carry)
+    def forward(self, x: Tensor, state: Any, request: Request, packs: Packs) -> tuple[Tensor, Any]:
+        """From x [B, T, width]: the output [B, request.last, width], and the next state."""
+        x, state = self._add_mixer(x, state, request, packs)
+        if not request.last:
+            return x, state
         weights = self.mlp_norm.weight, self.up.weight, self.down.weight
         if dense.fits(x, *weights):
-            x = dense.add_swiglu(x, *weights)
-        elif last:
-            gate, value = self.up(self.mlp_norm(x)).chunk(2, 2)
-            x = x + self.down(functional.silu(gate) * value)
-        return x, state
+            return dense.add_swiglu(x, *weights), state
+        gate, value = self.up(self.mlp_norm(x)).chunk(2, 2)
+        return x + self.down(functional.silu(gate) * value), state
 
-    def _add_mixer(self, x: Tensor, state: Any, repeats: int, last: int, carry: bool) -> tuple[Tensor, Any]:
-        mixer = self.mixer
+    def _add_mixer(self, x: Tensor, state: Any, request: Request, packs: Packs) -> tuple[Tensor, Any]:
+        mixer, (tokens, repeats, last, carry) = self.mixer, request
         if isinstance(mixer, Recurrent) and type(mixer) in FUSED and x.shape[2] % 8 == 0:
             mixer.check(x, state, repeats)
             if kernels.usable(x, mixer.kvq.weight, *state or ()):
-                return block.add_mixer(x, state, mixer.weights(self.mixer_norm.weight), repeats, last, carry)
+                if self not in packs:
+                    packs[self] = block.pack(mixer.weights(self.mixer_norm.weight))
+                return block.add_mixer(x, tokens, state, packs[self], repeats, last, carry)
         if state is None:
             mixed, state = mixer(self.mixer_norm(x))
         else:
@@ -70,6 +79,8 @@ class Backbone(nn.Module):
     `tokens` are int64 [B, T], and a value is its own token. A method that takes a `state` goes on from it
     and leaves it as it was. The state may have fewer rows than `tokens`: with S rows, row s serves the B / S
     rows of tokens from s · B / S on, so that many questions share one reading of a sample.
+
+    The CPU kernels read a layer's weights and don't call its modules, so hooks on those need `plain_torch`.
     """
 
     def __init__(
@@ -88,7 +99,7 @@ class Backbone(nn.Module):
         self.layers = nn.ModuleList(
             Layer(_build(mixer, width, options or {}, index), width, hidden) for index in range(layers)
         )
-        self.norm = nn.RMSNorm(width, RMS_EPSILON)
+        self.norm = RMSNorm(width)
         self.value_head, self.recognition_head = linear(width, values), nn.Linear(width, 1)
 
     def count_parameters(self) -> int:
@@ -117,19 +128,16 @@ class Backbone(nn.Module):
 
     def log_probability(self, tokens: Tensor, length: int, state: State | None = None) -> Tensor:
         """[B]: of the last `length` tokens, which are values, given all before them."""
-        if tokens.ndim != 2 or not 0 < length < tokens.shape[1]:
-            raise ShapeError(
-                f"tokens must be [B, T] with T > length = {length} > 0, not {list(tokens.shape)}."
-            )
-        logits = self.value_logits(tokens[:, :-1], state, length)
-        return logits.float().log_softmax(2).gather(2, tokens[:, -length:, None]).sum((1, 2))
+        return -self._losses(tokens, length, state, {}).sum(1)
 
     @torch.no_grad()
     def recall(self, tokens: Tensor, length: int, state: State | None = None) -> Tensor:
         """int64 [B, length]: the likeliest value after `tokens`, fed back `length` times."""
-        recalled = []
-        for _ in range(length):
-            logits, state = self(tokens, state, 1)
+        recalled: list[Tensor] = []
+        packs: Packs = {}
+        for index in range(length):
+            x, state = self._run(tokens, state, 1, carry=index < length - 1, packs=packs)
+            logits = self.value_head(self.norm(x))
             if logits.isnan().any():
                 raise MixerError("recall: the model's logits are NaN.")
             recalled.append(tokens := logits.argmax(2))
@@ -137,7 +145,7 @@ class Backbone(nn.Module):
 
     def loss(self, tokens: Tensor, length: int, state: State | None = None) -> Tensor:
         """The mean cross-entropy of the last `length` tokens: on whole samples, the author's training."""
-        return self.log_probability(tokens, length, state).mean() / -length
+        return self._losses(tokens, length, state, {}).mean()
 
     def every_key_loss(self, prefix: Tensor, questions: Tensor, length: int) -> Tensor:
         """`loss` of `questions` [S, Q, T], each from its own copy of the state after `prefix` [S, P]."""
@@ -148,10 +156,24 @@ class Backbone(nn.Module):
         if questions.shape[2] > length + 1 and (opening == opening[:, :1]).all():
             # All begin with the same token, so it is read once.
             prefix, questions = torch.cat([prefix, opening[:, :1]], 1), questions[:, :, 1:]
-        return self.loss(questions.flatten(0, 1), length, self.read(prefix))
+        packs: Packs = {}
+        state = self._run(prefix, None, 0, carry=True, packs=packs)[1]
+        return self._losses(questions.flatten(0, 1), length, state, packs).mean()
+
+    def _losses(self, tokens: Tensor, length: int, state: State | None, packs: Packs) -> Tensor:
+        """[B, length]: the cross-entropy of each of the last tokens."""
+        if tokens.ndim != 2 or not 0 < length < tokens.shape[1]:
+            raise ShapeError(
+                f"tokens must be [B, T] with T > length = {length} > 0, not {list(tokens.shape)}."
+            )
+        x = self._run(tokens[:, :-1], state, length, carry=False, packs=packs)[0]
+        logits = self.value_head(self.norm(x.flatten(0, 1))).float()
+        return functional.cross_entropy(logits, tokens[:, -length:].flatten(), reduction="none").view(
+            -1, length
+        )
 
     def _run(
-        self, tokens: Tensor, state: State | None, last: int | None, carry: bool
+        self, tokens: Tensor, state: State | None, last: int | None, carry: bool, packs: Packs | None = None
     ) -> tuple[Tensor, State]:
         if tokens.ndim != 2 or not tokens.numel():
             raise ShapeError(f"tokens must be [B, T], and not empty, but are {list(tokens.shape)}.")
@@ -162,11 +184,13 @@ class Backbone(nn.Module):
         rows = batch if state is None else _rows(state) or batch
         if batch % rows:
             raise ShapeError(f"{batch} rows of tokens can't be shared evenly among {rows} rows of state.")
-        x = self.embedding(tokens)
+        x, packs = self.embedding(tokens), {} if packs is None else packs
+        by_token = type(self.embedding) is nn.Embedding and not self.embedding._forward_hooks
         states: list[Any] = []
         for layer, before in zip(self.layers, state or [None] * len(self.layers), strict=True):
             wanted = last if len(states) == len(self.layers) - 1 else length
-            x, after = layer(x, before, batch // rows, wanted, carry)
+            request = Request(tokens if by_token and not states else None, batch // rows, wanted, carry)
+            x, after = layer(x, before, request, packs)
             states.append(after)
         return x, tuple(states)
 

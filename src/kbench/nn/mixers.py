@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from kbench.nn.kernels.block import L2_EPSILON, Weights
-from kbench.nn.kernels.dense import RMS_EPSILON
+from kbench.nn.kernels.dense import RMSNorm
 from kbench.nn.recurrence import ShapeError, scan
 
 TAPS = 4  # The convolution's width.
@@ -44,7 +44,7 @@ class Block(nn.Module):
         self.kvq = linear(width, channels)
         self.convolution = nn.Parameter(torch.empty(TAPS, channels).uniform_(-(TAPS**-0.5), TAPS**-0.5))
         self.gate = nn.Sequential(linear(width, state), nn.Linear(state, state))
-        self.norm = nn.RMSNorm(state, RMS_EPSILON)
+        self.norm = RMSNorm(state)
         self.output = linear(state, width)
 
     def mix(self, x: Tensor, q: Tensor, k: Tensor, v: Tensor, *carried: Tensor) -> tuple[Tensor, ...]:

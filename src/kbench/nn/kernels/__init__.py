@@ -52,8 +52,10 @@ def padded(size: int) -> int:
 
 def pad(x: Tensor, *sizes: int) -> Tensor:
     """`x`, contiguous, with its last axes brought to `sizes`: by zeros, or cut short."""
+    if x.shape[-len(sizes) :] == sizes:
+        return x.contiguous()
     extra = [n for axis, size in enumerate(reversed(sizes)) for n in (0, size - x.shape[-1 - axis])]
-    return (torch.nn.functional.pad(x, extra) if any(extra) else x).contiguous()
+    return torch.nn.functional.pad(x, extra).contiguous()
 
 
 def split(rows: int, tokens: int) -> list[tuple[int, int]]:
@@ -124,6 +126,9 @@ def _pool(process: int) -> ThreadPoolExecutor:
 @functools.cache
 def _compiled(kernel: Any, lanes: int, tensors: int, record: type, sizes: int) -> Any:
     """Machine code, from Numba's cache on disk if it is there."""
+    # glibc returns freed memory to the system, and each step would fault it back in, unless it has once
+    # seen a larger block freed. This one is never touched.
+    torch.empty(31 << 20, dtype=torch.uint8, device="cpu")
     types = numba.types
     pointers, integers = types.UniTuple(simd.POINTER, tensors), [types.int64] * sizes
     signature = (

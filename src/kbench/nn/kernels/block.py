@@ -3,6 +3,9 @@
 All that lies between x and the result stays in the cache, and the backward pass computes it again. One
 product gives z, whose columns are in groups of one `Row`: the step's, up to two sigmoid gates', k, v, q and
 the output gate's. The first three rows of z are the convolution's carried inputs.
+
+In the first layer x, and so z, depends on the token alone. There each part of the batch computes a table
+of z for the tokens that it has, which are few.
 """
 
 from typing import Any, NamedTuple
@@ -70,6 +73,8 @@ class Plan(NamedTuple):
     repeats: int  # Rows of x to a row of the state.
     resumes: int  # 0 if there is no state yet, and one row of zeros stands for it.
     carries: int  # 0 if the next state isn't wanted.
+    vocabulary: int  # 0 unless x is an embedding.
+    table_rows: int  # The most distinct tokens that a part can have.
 
 
 @inlined
@@ -80,8 +85,15 @@ def _columns(plan: Plan, Row: Lanes) -> tuple[int, int]:
 
 
 @inlined
+def _spans(plan: Plan, Row: Lanes) -> Any:
+    """What is needed of z, as (first token, first column, columns): only outputs need q and their gate."""
+    late = _columns(plan, Row)[0] + 2 * size(Row)
+    return (0 * late, 0 * late, late), (max(0, plan.first - 3), late, 2 * size(Row))
+
+
+@inlined
 def _unpack(packed: Floats, plan: Plan, Row: Lanes) -> Any:
-    """The pointers into what `_pack` made: the matrix, the output map, the norm, the taps, four vectors."""
+    """The pointers into what `pack` made: the matrix, the output map, the norm, the taps, four vectors."""
     output = packed + _columns(plan, Row)[1] * plan.width
     norm = output + plan.width * size(Row)
     return packed, output, norm, norm + plan.width, norm + plan.width + 12 * size(Row)
@@ -97,9 +109,24 @@ def _carve(scratch: Floats, plan: Plan, Row: Lanes) -> Any:
     return scratch, normed, scales, z, z + area, z + 2 * area, z + 2 * area + size(Row) * size(Row)
 
 
+@inlined
+def _carve_table(scratch: Floats, plan: Plan, Row: Lanes) -> Any:
+    """For distinct tokens: z, its gradient, x, x normed, the gradient of both, the scales and where the token
+    first comes. Then each token's row among these, and the end. Floats hold these integers exactly.
+    """
+    rows = plan.table_rows
+    large, small = rows * _columns(plan, Row)[1], rows * plan.width
+    x = scratch + 2 * large
+    scales = x + 3 * small
+    places = scales + 2 * rows
+    end = places + (plan.vocabulary + 15) // 16 * 16
+    return scratch, scratch + large, x, x + small, x + 2 * small, scales, scales + rows, places, end
+
+
 def _scratch_size(plan: Plan, lanes: int) -> int:
-    per_token = (PLANES + 14) * lanes + plan.width + 1
-    return (plan.length + 16) * per_token + lanes * lanes + recurrence.scratch_size(plan.length, lanes, lanes)
+    table = plan.table_rows * (14 * lanes + 3 * plan.width + 2) + plan.vocabulary + 16
+    sample = (plan.length + 16) * ((PLANES + 14) * lanes + plan.width + 1) + lanes * lanes
+    return table + sample + recurrence.scratch_size(plan.length, lanes, lanes)
 
 
 @inlined
@@ -108,28 +135,98 @@ def _five(planes: Floats, plane: int) -> Any:
 
 
 @routine
-def _prepare(
-    x: Floats, recent: Floats, packed: Floats, transposed: Floats, scratch: Floats, plan: Plan, Row: Lanes
+def _tabulate(
+    x: Floats, ids: Floats, count: int, norm: Floats, transposed: Floats, table: Any, plan: Plan, Row: Lanes
+) -> int:
+    """Fill the table from `count` tokens. Returns how many are distinct."""
+    z, _, distinct, normed, _, scales, origins, places, _ = table
+    width, columns, rows = plan.width, _columns(plan, Row)[1], 0
+    fill(places, -1.0, plan.vocabulary)
+    for t in range(count):
+        if places[int(ids[t])] < 0:
+            places[int(ids[t])], origins[rows] = rows, t
+            copy(x + t * width, distinct + rows * width, width)
+            rows += 1
+    normalise(distinct, norm, normed, scales, rows, width)
+    multiply((normed, width, 1), (transposed, columns), (z, columns), rows, width, columns, False)
+    fill(table[1], 0.0, rows * columns)
+    return rows
+
+
+@routine
+def _tabulate_back(
+    d_x: Floats, rows: int, packed: Floats, d_packed: Floats, table: Any, plan: Plan, Row: Lanes
 ) -> None:
-    """From a sample's x to the scan's inputs. The gates' columns of z are left as their sigmoids."""
-    length, first, width, n = plan.length, plan.first, plan.width, size(Row)
-    (kvq, columns), plane = _columns(plan, Row), length * n
-    _, _, norm, taps, vectors = _unpack(packed, plan, Row)
-    planes, normed, scales, z, _, _, _ = _carve(scratch, plan, Row)
-    tokens, early, late = z + 3 * columns, max(0, first - 3), kvq + 2 * n
+    """A token's whole gradient goes to where it first comes: the embedding would add them up anyway."""
+    _, d_z, distinct, normed, grad, scales, origins, _, _ = table
+    width, columns = plan.width, _columns(plan, Row)[1]
+    norm, d_norm = _unpack(packed, plan, Row)[2], _unpack(d_packed, plan, Row)[2]
+    multiply((d_z, 1, columns), (normed, width), (d_packed, width), columns, rows, width, True)
+    multiply((d_z, columns, 1), (packed, width), (grad, width), rows, columns, width, False)
+    normalise_back(distinct, norm, scales, grad, d_norm, rows, width)
+    for i in range(rows):
+        accumulate(grad + i * width, d_x + int(origins[i]) * width, width)
+
+
+@routine
+def _project(
+    x: Floats, ids: Floats, norm: Floats, transposed: Floats, table: Any, plan: Plan, Row: Lanes
+) -> None:
+    """From a sample's x to z."""
+    length, width, columns = plan.length, plan.width, _columns(plan, Row)[1]
+    _, normed, scales, z, _, _, _ = _carve(table[8], plan, Row)
+    if plan.vocabulary:
+        for t in range(length):
+            source = table[0] + int(table[7][int(ids[t])]) * columns
+            for i in range(0, columns, size(Row)):
+                store(z + (t + 3) * columns + i, load(source + i, Row))
+        return
     normalise(x, norm, normed, scales, length, width)
-    multiply((normed, width, 1), (transposed, columns), (tokens, columns), length, width, late, False)
-    # Only outputs need q and the output gate.
-    source, target = normed + early * width, tokens + early * columns + late
-    multiply(
-        (source, width, 1),
-        (transposed + late, columns),
-        (target, columns),
-        length - early,
-        width,
-        2 * n,
-        False,
-    )
+    for t, column, count in _spans(plan, Row):
+        source, target = (normed + t * width, width, 1), (z + (t + 3) * columns + column, columns)
+        multiply(source, (transposed + column, columns), target, length - t, width, count, False)
+
+
+@routine
+def _project_back(
+    x: Floats, ids: Floats, d_x: Floats, packed: Floats, d_packed: Floats, table: Any, plan: Plan, Row: Lanes
+) -> None:
+    length, width, columns = plan.length, plan.width, _columns(plan, Row)[1]
+    _, normed, scales, _, d_z, _, _ = _carve(table[8], plan, Row)
+    for start, column, count in _spans(plan, Row):
+        grad, at, i, rows = (
+            d_z + (start + 3) * columns + column,
+            column * width,
+            start * width,
+            length - start,
+        )
+        if plan.vocabulary:
+            for t in range(rows):
+                target = table[1] + int(table[7][int(ids[start + t])]) * columns + column
+                for j in range(0, count, size(Row)):
+                    add_to(target + j, load(grad + t * columns + j, Row), Row)
+        else:
+            multiply(
+                (grad, 1, columns), (normed + i, width), (d_packed + at, width), count, rows, width, True
+            )
+            multiply(
+                (grad, columns, 1), (packed + at, width), (d_x + i, width), rows, count, width, column > 0
+            )
+    if plan.vocabulary:
+        fill(d_x, 0.0, length * width)
+    else:
+        norm, d_norm = _unpack(packed, plan, Row)[2], _unpack(d_packed, plan, Row)[2]
+        normalise_back(x, norm, scales, d_x, d_norm, length, width)
+
+
+@routine
+def _prepare(recent: Floats, packed: Floats, scratch: Floats, plan: Plan, Row: Lanes) -> None:
+    """From z to the scan's inputs. The gates' columns of z are left as their sigmoids."""
+    length, first, n = plan.length, plan.first, size(Row)
+    (kvq, columns), plane = _columns(plan, Row), length * n
+    _, _, _, taps, vectors = _unpack(packed, plan, Row)
+    planes, _, _, z, _, _, _ = _carve(scratch, plan, Row)
+    tokens = z + 3 * columns
     for i in range(3):
         copy(recent + i * 3 * n, z + i * columns + kvq, 3 * n)
     for group in range(3):
@@ -263,20 +360,25 @@ def _prepare_back(packed: Floats, d_packed: Floats, scratch: Floats, plan: Plan,
 
 
 def _forward(_: int, start: int, stop: int, scratch: Floats, tensors: Any, plan: Plan, Row: Lanes) -> None:
-    x, recent, memory, packed, transposed, output_transposed, out, y, next_recent, next_memory = tensors
+    x, ids, recent, memory, packed, transposed, output_transposed, out, y, next_recent, next_memory = tensors
     length, first, width, n = plan.length, plan.first, plan.width, size(Row)
     (kvq, columns), plane, wanted = _columns(plan, Row), length * n, length - first
-    vectors = _unpack(packed, plan, Row)[4]
-    planes, _, _, z, _, spare, rest = _carve(scratch, plan, Row)
+    _, _, norm, _, vectors = _unpack(packed, plan, Row)
+    table, begin, end = _carve_table(scratch, plan, Row), start * plan.repeats, stop * plan.repeats
+    planes, _, _, z, _, spare, rest = _carve(table[8], plan, Row)
     gated = planes + GATED * plane
-    for row in range(start * plan.repeats, stop * plan.repeats):
+    if plan.vocabulary:
+        at = begin * length
+        _tabulate(x + at * width, ids + at, end * length - at, norm, transposed, table, plan, Row)
+    for row in range(begin, end):
         own, shared = x + row * length * width, row // plan.repeats * plan.resumes
-        _prepare(own, recent + shared * 9 * n, packed, transposed, scratch, plan, Row)
+        _project(own, ids + row * length, norm, transposed, table, plan, Row)
+        _prepare(recent + shared * 9 * n, packed, planes, plan, Row)
         read, target = out + row * wanted * n, next_memory + row * n * n if plan.carries else spare
         source = memory + shared * n * n
         advance(_five(planes, plane), (n, n, n), 0, length, first, read, source, target, 0, rest, Row)
         for t in range(wanted):
-            value, gate = load(read + t * n, Row), load(z + (first + t + 4) * columns + -n, Row)
+            value, gate = load(read + t * n, Row), load(z + ((first + t + 4) * columns - n), Row)
             scale = inverse_root(dot(value, value) / plan.channels + RMS_EPSILON)
             store(gated + t * n, value * gate * load(vectors + n, Row) * scale)
         result = y + row * wanted * width
@@ -315,84 +417,81 @@ def _output_back(
 def _backward(
     part: int, start: int, stop: int, scratch: Floats, tensors: Any, plan: Plan, Row: Lanes
 ) -> None:
-    x, recent, memory, packed, transposed, out, d_y, d_next_recent, d_next_memory = tensors[:9]
-    d_x, d_recent, d_memory, sums = tensors[9:]
+    x, ids, recent, memory, packed, transposed, out, d_y, d_next_recent, d_next_memory = tensors[:10]
+    d_x, d_recent, d_memory, sums = tensors[10:]
     length, first, width, n = plan.length, plan.first, plan.width, size(Row)
     (kvq, columns), plane, wanted = _columns(plan, Row), length * n, length - first
-    d_packed = sums + part * ((columns + n + 1) * width + 16 * n)
-    norm, d_norm = _unpack(packed, plan, Row)[2], _unpack(d_packed, plan, Row)[2]
-    planes, normed, scales, _, d_z, d_state, rest = _carve(scratch, plan, Row)
+    norm, d_packed = _unpack(packed, plan, Row)[2], sums + part * ((columns + n + 1) * width + 16 * n)
+    table, begin, end = _carve_table(scratch, plan, Row), start * plan.repeats, stop * plan.repeats
+    planes, _, _, _, d_z, d_state, rest = _carve(table[8], plan, Row)
     inputs, grads, d_read = _five(planes, plane), _five(planes + GRAD * plane, plane), planes + D_OUT * plane
-    early, late = max(0, first - 3), kvq + 2 * n
-    for row in range(start * plan.repeats, stop * plan.repeats):
+    (early, late, _), at, distinct = _spans(plan, Row)[1], begin * length, 0
+    if plan.vocabulary:
+        distinct = _tabulate(x + at * width, ids + at, end * length - at, norm, transposed, table, plan, Row)
+    for row in range(begin, end):
         own, d_own, d_result = (
             x + row * length * width,
             d_x + row * length * width,
             d_y + row * wanted * width,
         )
         shared = row // plan.repeats * plan.resumes
-        _prepare(own, recent + shared * 9 * n, packed, transposed, scratch, plan, Row)
+        _project(own, ids + row * length, norm, transposed, table, plan, Row)
+        _prepare(recent + shared * 9 * n, packed, planes, plan, Row)
         # The rows that are read below, and that have no gradient for q or for the output gate.
         fill(d_z, 0.0, 3 * columns)
         for t in range(early + 3, first + 3):
             fill(d_z + t * columns + late, 0.0, 2 * n)
-        _output_back(out + row * wanted * n, d_result, packed, d_packed, scratch, plan, Row)
+        _output_back(out + row * wanted * n, d_result, packed, d_packed, planes, plan, Row)
         if plan.carries:
             copy(d_next_memory + row * n * n, d_state, n * n)
         else:
             fill(d_state, 0.0, n * n)
-        differentiate(
-            inputs, grads, (n, n, n), length, first, d_read, memory + shared * n * n, d_state, rest, Row
-        )
-        _prepare_back(packed, d_packed, scratch, plan, Row)
+        source = memory + shared * n * n
+        differentiate(inputs, grads, (n, n, n), length, first, d_read, source, d_state, rest, Row)
+        _prepare_back(packed, d_packed, planes, plan, Row)
         for i in range(3 * plan.carries):
             accumulate(d_next_recent + (3 * row + i) * 3 * n, d_z + (length + i) * columns + kvq, 3 * n)
         if plan.resumes:
             accumulate(d_state, d_memory + shared * n * n, n * n)
             for i in range(3):
                 accumulate(d_z + i * columns + kvq, d_recent + (3 * shared + i) * 3 * n, 3 * n)
-        for t, column, count in (0 * early, 0 * late, late), (early, late, 2 * n):
-            grad, at, i, rows = d_z + (t + 3) * columns + column, column * width, t * width, length - t
-            multiply(
-                (grad, 1, columns), (normed + i, width), (d_packed + at, width), count, rows, width, True
-            )
-            multiply(
-                (grad, columns, 1), (packed + at, width), (d_own + i, width), rows, count, width, column > 0
-            )
-        normalise_back(own, norm, scales, d_own, d_norm, length, width)
+        _project_back(own, ids + row * length, d_own, packed, d_packed, table, plan, Row)
         accumulate(d_result, d_own + first * width, wanted * width)
+    if plan.vocabulary:
+        _tabulate_back(d_x + at * width, distinct, packed, d_packed, table, plan, Row)
 
 
-def _parts(x: Tensor, plan: Plan) -> list[tuple[int, int]]:
-    """Of the state's rows, so that no two threads add to the gradient of one."""
-    return kernels.split(len(x) // plan.repeats, len(x) * plan.length)
+class Packed(NamedTuple):
+    """`Weights` as the kernel takes them. They serve until a weight changes."""
+
+    vector: Tensor  # All in one, so that one holds their gradients. Autograd takes it apart again.
+    transposed: Tensor  # The two matrices again, for the forward pass.
+    output_transposed: Tensor
+    rule: tuple[int, int, int, int, int, int]  # A plan's fields from `width` to `step_writes`.
 
 
 class _Block(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, plan: Plan, x: Tensor, recent: Tensor, memory: Tensor, packed: Tensor) -> Any:
-        n, width, wanted = kernels.padded(plan.channels), plan.width, plan.length - plan.first
-        end = (plan.decays + plan.sigmoids + 4) * n * width
-        transposed = packed[:end].view(-1, width).T.contiguous()
-        output_transposed = packed[end : end + width * n].view(width, n).T.contiguous()
-        out, rows = x.new_empty(len(x), wanted, n), len(x) * plan.carries
-        results = x.new_empty(len(x), wanted, width), x.new_empty(rows, 3, 3 * n), x.new_empty(rows, n, n)
-        tensors = x, recent, memory, packed, transposed, output_transposed, out, *results
-        kernels.launch(_forward, n, _parts(x, plan), _scratch_size(plan, n), tensors, plan)
-        ctx.plan = plan
-        ctx.save_for_backward(x, recent, memory, packed, transposed, out)
+    def forward(ctx: Any, setting: Any, x: Tensor, recent: Tensor, memory: Tensor, vector: Tensor) -> Any:
+        ctx.plan, ctx.parts, ids, packed = setting
+        plan, batch, n = ctx.plan, len(x), memory.shape[2]
+        wanted, rows = plan.length - plan.first, batch * plan.carries
+        out = x.new_empty(batch, wanted, n)
+        results = x.new_empty(batch, wanted, plan.width), x.new_empty(rows, 3, 3 * n), x.new_empty(rows, n, n)
+        inputs = x, ids, recent, memory, vector, packed.transposed
+        tensors = *inputs, packed.output_transposed, out, *results
+        kernels.launch(_forward, n, ctx.parts, _scratch_size(plan, n), tensors, plan)
+        ctx.save_for_backward(*inputs, out)
         return results
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, *given: Tensor) -> Any:
-        plan, saved = ctx.plan, ctx.saved_tensors
-        x, recent, memory, packed, _, out = saved
-        n, parts = out.shape[2], _parts(x, plan)
-        grads = torch.empty_like(x), torch.zeros_like(recent), torch.zeros_like(memory)
-        sums = packed.new_zeros(len(parts), len(packed))
+        x, _, recent, memory, vector, _, out = saved = ctx.saved_tensors
+        grads, n = (torch.empty_like(x), torch.zeros_like(recent), torch.zeros_like(memory)), out.shape[2]
+        sums = vector.new_zeros(len(ctx.parts), len(vector))
         tensors = *saved, *(grad.contiguous() for grad in given), *grads, sums
-        kernels.launch(_backward, n, parts, _scratch_size(plan, n), tensors, plan)
+        kernels.launch(_backward, n, ctx.parts, _scratch_size(ctx.plan, n), tensors, ctx.plan)
         return None, *grads, sums.sum(0)
 
 
@@ -403,38 +502,46 @@ def _regroup(x: Tensor, n: int) -> Tensor:
     return kernels.pad(torch.unflatten(x, -1, (3, -1)), n).flatten(-2)
 
 
-def _pack(weights: Weights, n: int) -> Tensor:
-    """All weights in one vector, so that one holds their gradients. Autograd takes it apart again."""
-    width = len(weights.norm)
+def pack(weights: Weights) -> Packed:
+    width, channels = weights.output.shape
+    n = kernels.padded(channels)
 
     def rows(x: Tensor) -> Tensor:
-        return x.expand(n, *x.shape[1:]) if len(x) == 1 else kernels.pad(x, n, *x.shape[1:])
+        first, *others = x.shape
+        return x if first == n else x.expand(n, *others) if first == 1 else kernels.pad(x, n, *others)
 
     step = [rows(weights.decay[0])] if weights.decay else []
-    kvq = weights.kvq if len(weights.kvq) == 3 * n else _regroup(weights.kvq.T, n).T
+    kvq = weights.kvq if channels == n else _regroup(weights.kvq.T, n).T
     # A channel of padding has no k and no v, so its gates don't matter.
     matrix = torch.cat([*step, *map(rows, weights.sigmoids), kvq, rows(weights.gate)])
     vectors = [rows(weights.gate_bias), rows(weights.out_norm)]
     vectors += [rows(weights.decay[1]), rows(-weights.decay[2])] if weights.decay else [kvq.new_zeros(2 * n)]
     output, taps = kernels.pad(weights.output, n), _regroup(weights.taps, n)
-    packed = torch.cat([matrix.flatten(), output.flatten(), weights.norm, taps.flatten(), *vectors])
-    assert len(packed) == (len(step) + len(weights.sigmoids) + 5) * n * width + width + 16 * n
-    return packed
+    vector = torch.cat([matrix.flatten(), output.flatten(), weights.norm, taps.flatten(), *vectors])
+    assert len(vector) == (len(step) + len(weights.sigmoids) + 5) * n * width + width + 16 * n
+    rule = width, channels, weights.keys, len(step), len(weights.sigmoids), int(weights.step_writes)
+    return Packed(vector, matrix.detach().T.contiguous(), output.detach().T.contiguous(), rule)
 
 
 def add_mixer(
-    x: Tensor, state: Any, weights: Weights, repeats: int, last: int, carry: bool
+    x: Tensor, tokens: Tensor | None, state: Any, packed: Packed, repeats: int, last: int, carry: bool
 ) -> tuple[Tensor, tuple[Tensor, Tensor] | None]:
     """The result at the `last` positions of x [B, T, width], and the next state if it is to `carry` on.
 
-    `state` is None, or [B / repeats, 3, 3n] and [B / repeats, n, n]. The caller has checked these shapes.
+    `tokens` [B, T] may be given if x is their embedding. `state` is None, or [B / repeats, 3, 3n] and
+    [B / repeats, n, n]. The caller has checked these shapes.
     """
-    (_, length, width), channels = x.shape, len(weights.out_norm)
+    (batch, length, _), channels = x.shape, packed.rule[1]
     n = kernels.padded(channels)
-    rule = int(weights.decay is not None), len(weights.sigmoids), int(weights.step_writes)
-    use = repeats, int(state is not None), int(carry)
-    plan = Plan(length, length - last, width, channels, weights.keys, *rule, *use)
+    # Parts are of the state's rows, so that no two threads add to the gradient of one.
+    parts = kernels.split(batch // repeats, batch * length)
+    most = max(stop - start for start, stop in parts) * repeats * length
+    ids, vocabulary = x, 0  # Never read without a vocabulary.
+    if tokens is not None and max(most, largest := int(tokens.max())) < 2**24:
+        ids, vocabulary = tokens.float(), largest + 1
+    use = repeats, int(state is not None), int(carry), vocabulary, -(-min(most, vocabulary) // 16) * 16
+    setting = Plan(length, length - last, *packed.rule, *use), parts, ids.detach().contiguous(), packed
     recent, memory = state or (x.new_zeros(1, 3, 3 * n), x.new_zeros(1, n, n))
-    inputs = x.contiguous(), _regroup(recent, n), kernels.pad(memory, n, n), _pack(weights, n)
-    y, recent, memory = kernels.apply(_Block, plan, *inputs)
+    inputs = x.contiguous(), _regroup(recent, n), kernels.pad(memory, n, n), packed.vector
+    y, recent, memory = kernels.apply(_Block, setting, *inputs)
     return y, (_regroup(recent, channels), kernels.pad(memory, channels, channels)) if carry else None

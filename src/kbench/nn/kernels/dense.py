@@ -1,7 +1,7 @@
 """Matrix products, RMSNorm, and from them a layer's second half: x + SwiGLU(RMSNorm(x)).
 
-The products here are small, and a BLAS library spends much of its time packing them. The hidden units of a
-few tokens at a time stay in the cache, and the backward pass computes them again.
+The products here are small, and a BLAS library spends much of its time packing them. The hidden units are
+taken a few tokens and a few units at a time, so that they stay in the first-level cache.
 """
 
 from typing import Any
@@ -30,6 +30,7 @@ from kbench.nn.kernels.simd import (
 
 RMS_EPSILON = 1e-5
 TOKENS, UNITS = 48, 32  # Of the hidden layer, at a time.
+MOST_KEPT = 6 << 20  # Numbers for the backward pass. More are slower to keep than to compute again.
 
 
 @inlined
@@ -132,10 +133,10 @@ def accumulate(source: Floats, target: Floats, count: int) -> None:
 
 
 @inlined
-def _carve(scratch: Floats, width: int) -> Any:
-    """The scales; gates, values and their product [TOKENS, UNITS]; the normed input."""
-    gates, area = scratch + TOKENS, TOKENS * UNITS
-    return scratch, gates, gates + area, gates + 2 * area, gates + 3 * area
+def _carve(scratch: Floats) -> Any:
+    """The scales, room for gates and values, their product [TOKENS, UNITS], and the normed input."""
+    spare = scratch + TOKENS
+    return scratch, spare, spare + 2 * TOKENS * UNITS, spare + 3 * TOKENS * UNITS
 
 
 @inlined
@@ -143,22 +144,23 @@ def _project(normed: Floats, up: Floats, unit: int, hidden: int, out: Floats, ro
     """Gates and then values, from `up` in blocks of [width, UNITS]."""
     for half in range(2):
         block = up + (half * hidden + unit) * width
-        target = out + half * TOKENS * UNITS
+        target = out + half * rows * UNITS
         multiply((normed, width, 1), (block, UNITS), (target, UNITS), rows, width, UNITS, False)
 
 
 def _forward(_: int, start: int, stop: int, scratch: Floats, tensors: Any, sizes: Any, Wide: Lanes) -> None:
-    (x, norm, up_blocks, down_transposed, y), (width, hidden) = tensors, sizes
-    scales, gates, values, product, normed = _carve(scratch, width)
+    (x, norm, up_blocks, down_transposed, y, kept), (width, hidden, keeps) = tensors, sizes
+    scales, spare, product, normed = _carve(scratch)
     for first in range(start, stop, TOKENS):
         rows, at = min(TOKENS, stop - first), first * width
         normalise(x + at, norm, normed, scales, rows, width)
         copy(x + at, y + at, rows * width)
         for unit in range(0, hidden, UNITS):
+            gates = kept + 2 * (first * hidden + unit * rows) if keeps else spare
             _project(normed, up_blocks, unit, hidden, gates, rows, width)
             for i in range(0, rows * UNITS, UNITS):
                 gate = load(gates + i, Wide)
-                store(product + i, gate * load(values + i, Wide) * sigmoid(gate))
+                store(product + i, gate * load(gates + rows * UNITS + i, Wide) * sigmoid(gate))
             down = down_transposed + unit * width
             multiply((product, UNITS, 1), (down, width), (y + at, width), rows, UNITS, width, True)
 
@@ -166,29 +168,31 @@ def _forward(_: int, start: int, stop: int, scratch: Floats, tensors: Any, sizes
 def _backward(
     part: int, start: int, stop: int, scratch: Floats, tensors: Any, sizes: Any, Wide: Lanes
 ) -> None:
-    (x, norm, up_blocks, up, down_blocks, d_y, d_x, sums), (width, hidden) = tensors, sizes
-    scales, gates, values, product, normed = _carve(scratch, width)
+    (x, norm, up_blocks, up, down_blocks, kept, d_y, d_x, sums), (width, hidden, keeps) = tensors, sizes
+    scales, spare, product, normed = _carve(scratch)
     d_norm = sums + part * (1 + 3 * hidden) * width
     d_up, d_down = d_norm + width, d_norm + (1 + 2 * hidden) * width
     for first in range(start, stop, TOKENS):
         rows, at = min(TOKENS, stop - first), first * width
         normalise(x + at, norm, normed, scales, rows, width)
         for unit in range(0, hidden, UNITS):
-            _project(normed, up_blocks, unit, hidden, gates, rows, width)
+            gates, area = kept + 2 * (first * hidden + unit * rows) if keeps else spare, rows * UNITS
+            if not keeps:
+                _project(normed, up_blocks, unit, hidden, gates, rows, width)
             down = down_blocks + unit * width
             multiply((d_y + at, width, 1), (down, UNITS), (product, UNITS), rows, width, UNITS, False)
-            # In place: gates and values become their gradients, and the product's gradient the product.
-            for i in range(0, rows * UNITS, UNITS):
+            # `spare` gets the gradients of gates and values, and the product replaces its own gradient.
+            for i in range(0, area, UNITS):
                 gate = load(gates + i, Wide)
                 opening = sigmoid(gate)
-                silu, value, d_product = gate * opening, load(values + i, Wide), load(product + i, Wide)
-                store(gates + i, d_product * value * (opening + silu * (1 - opening)))
-                store(values + i, d_product * silu)
+                silu, value, d_product = gate * opening, load(gates + area + i, Wide), load(product + i, Wide)
+                store(spare + i, d_product * value * (opening + silu * (1 - opening)))
+                store(spare + area + i, d_product * silu)
                 store(product + i, silu * value)
             target = d_down + unit * width
             multiply((product, 1, UNITS), (d_y + at, width), (target, width), UNITS, rows, width, True)
             for half in range(2):
-                grad, block = gates + half * TOKENS * UNITS, (half * hidden + unit) * width
+                grad, block = spare + half * area, (half * hidden + unit) * width
                 multiply((grad, 1, UNITS), (normed, width), (d_up + block, width), UNITS, rows, width, True)
                 add = unit + half > 0
                 multiply((grad, UNITS, 1), (up + block, width), (d_x + at, width), rows, UNITS, width, add)
@@ -196,14 +200,25 @@ def _backward(
         accumulate(d_y + at, d_x + at, rows * width)
 
 
+def _norm_forward(_: int, start: int, stop: int, __: Floats, tensors: Any, sizes: Any, ___: Lanes) -> None:
+    (x, weight, y, scales), at = tensors, start * sizes[0]
+    normalise(x + at, weight, y + at, scales + start, stop - start, sizes[0])
+
+
+def _norm_backward(part: int, start: int, stop: int, _: Floats, tensors: Any, sizes: Any, __: Lanes) -> None:
+    (x, weight, scales, grad, sums), at = tensors, start * sizes[0]
+    normalise_back(x + at, weight, scales + start, grad + at, sums + part * sizes[0], stop - start, sizes[0])
+
+
 def _parts(x: Tensor) -> list[tuple[int, int]]:
     tokens = x.numel() // x.shape[-1]
     return kernels.split(tokens, tokens)
 
 
-def _launch(kernel: Any, hidden: int, x: Tensor, *tensors: Tensor) -> None:
+def _launch(kernel: Any, hidden: int, keeps: bool, x: Tensor, *tensors: Tensor) -> None:
     width = x.shape[-1]
-    kernels.launch(kernel, UNITS, _parts(x), TOKENS * (1 + 3 * UNITS + width), (x, *tensors), (width, hidden))
+    scratch = TOKENS * (1 + 3 * UNITS + width)
+    kernels.launch(kernel, UNITS, _parts(x), scratch, (x, *tensors), (width, hidden, int(keeps)))
 
 
 def _blocks(matrix: Tensor) -> Tensor:
@@ -213,21 +228,52 @@ def _blocks(matrix: Tensor) -> Tensor:
 
 class _SwiGLU(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, norm: Tensor, up: Tensor, down: Tensor) -> Tensor:
-        y, up_blocks = torch.empty_like(x), _blocks(up)
-        ctx.save_for_backward(x, norm, up_blocks, up, down)
-        _launch(_forward, down.shape[1], x, norm, up_blocks, down.T.contiguous(), y)
+    def forward(ctx: Any, training: bool, x: Tensor, norm: Tensor, up: Tensor, down: Tensor) -> Tensor:
+        y, up_blocks, count = torch.empty_like(x), _blocks(up), x.numel() // len(down) * len(up)
+        kept = x.new_empty(count if training and count <= MOST_KEPT else 0)
+        ctx.save_for_backward(x, norm, up_blocks, up, down, kept)
+        _launch(_forward, down.shape[1], len(kept) > 0, x, norm, up_blocks, down.T.contiguous(), y, kept)
         return y
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, d_y: Tensor) -> tuple[Tensor, ...]:
-        x, norm, up_blocks, up, down = ctx.saved_tensors
+    def backward(ctx: Any, d_y: Tensor) -> Any:
+        x, norm, up_blocks, up, down, kept = ctx.saved_tensors
         width, hidden = down.shape
         d_x, sums = torch.empty_like(x), x.new_zeros(len(_parts(x)), 1 + 3 * hidden, width)
-        _launch(_backward, hidden, x, norm, up_blocks, up, _blocks(down.T), d_y.contiguous(), d_x, sums)
-        d_norm, d_up, d_down = sums.sum(0).split([1, 2 * hidden, hidden])
-        return d_x, d_norm[0], d_up, d_down.T
+        weights = norm, up_blocks, up, _blocks(down.T)
+        _launch(_backward, hidden, len(kept) > 0, x, *weights, kept, d_y.contiguous(), d_x, sums)
+        d_norm, d_up, d_down = sums.sum(0).split_with_sizes([1, 2 * hidden, hidden])
+        return None, d_x, d_norm[0], d_up, d_down.T
+
+
+class _Norm(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
+        y, scales = torch.empty_like(x), x.new_empty(x.shape[:-1])
+        ctx.save_for_backward(x, weight, scales)
+        kernels.launch(_norm_forward, 8, _parts(x), 0, (x, weight, y, scales), (len(weight),))
+        return y
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, d_y: Tensor) -> Any:
+        x, weight, scales = ctx.saved_tensors
+        d_x, sums = d_y.clone(memory_format=torch.contiguous_format), x.new_zeros(len(_parts(x)), len(weight))
+        kernels.launch(_norm_backward, 8, _parts(x), 0, (x, weight, scales, d_x, sums), (len(weight),))
+        return d_x, sums.sum(0)
+
+
+class RMSNorm(torch.nn.RMSNorm):
+    """torch's, which on the CPU takes a dozen passes over its input, in one."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__(width, RMS_EPSILON)
+
+    def forward(self, x: Tensor) -> Tensor:
+        if x.shape[-1:] == self.weight.shape and x.shape[-1] % 8 == 0 and kernels.usable(x, self.weight):
+            return kernels.apply(_Norm, x.contiguous(), self.weight)[0]
+        return super().forward(x)
 
 
 def fits(x: Tensor, norm: Tensor, up: Tensor, down: Tensor) -> bool:
@@ -238,4 +284,5 @@ def fits(x: Tensor, norm: Tensor, up: Tensor, down: Tensor) -> bool:
 
 def add_swiglu(x: Tensor, norm: Tensor, up: Tensor, down: Tensor) -> Tensor:
     """For x [..., width] and weights that `fits` accepts. `up` has the gates' rows, then the values'."""
-    return kernels.apply(_SwiGLU, *(tensor.contiguous() for tensor in (x, norm, up, down)))[0]
+    tensors = (tensor.contiguous() for tensor in (x, norm, up, down))
+    return kernels.apply(_SwiGLU, torch.is_grad_enabled(), *tensors)[0]
