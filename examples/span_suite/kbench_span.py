@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Iterator, Sequence
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import numpy as np
 import pyarrow as pa
@@ -12,8 +12,9 @@ from kbench.core.figures import Chart, Panel, Series
 from kbench.core.intervals import Outcomes
 from kbench.core.outputs import checked_array
 from kbench.core.protocol import Protocol
-from kbench.core.suite import Cache, Job, Plan, Scores, Suite, Unit
+from kbench.core.suite import Job, Plan, Scores, Unit
 from kbench.core.summary import Result
+from kbench.suites.base import Client, Illustrates, Suite
 
 ROWS_A_UNIT = 100
 COUNT = {"type": "integer", "minimum": 1, "maximum": 1000}
@@ -37,8 +38,7 @@ def draw(job: Job) -> np.ndarray:
     return seeds.below(seeds.stream(job.seed, job.task), 10, shape).astype(np.uint8)
 
 
-class SpanSuite(Suite):
-    api_version = 1
+class SpanSuite(Suite, Illustrates):
     task_schema: ClassVar = {"properties": {"length": COUNT, "rows": COUNT}, "required": ["length", "rows"]}
     metrics = ("exact", "digits")
     methods = ("reverse",)
@@ -52,9 +52,9 @@ class SpanSuite(Suite):
         units = [Unit(size=len(rows), items=(first, rows)) for first, rows in blocks]
         return Plan(units, hashlib.sha256(digits.tobytes()).hexdigest())
 
-    def ask(self, job: Job, unit: Unit, model: Any, cache: Cache) -> pa.Table:
+    def ask(self, job: Job, unit: Unit, client: Client) -> pa.Table:
         first, rows = unit.items
-        answers = checked_array(model.reverse(rows.copy()), rows.shape, f"{job.task}: reverse", first)
+        answers = checked_array(client.model.reverse(rows.copy()), rows.shape, f"{job.task}: reverse", first)
         return pa.table({"answer": answers.astype(np.float64).tolist()})
 
     def score(self, job: Job, marks: pa.Table) -> Scores:

@@ -9,7 +9,7 @@ from kbench.core.suite import Job
 from kbench.core.summary import read_summary
 from kbench.models.backends.hf import HuggingFaceModel
 from kbench.models.client import Client
-from kbench.suites.mrcr import generated, prompts
+from kbench.suites.mrcr import items, prompts
 from kbench.suites.mrcr.generator import Generator
 from timing import Measurement, kbench, seconds
 
@@ -55,10 +55,12 @@ def large_file(scratch: Path) -> Iterator[Measurement]:
     try:
         with path.open("wb") as file:
             file.write(b"queries,answer,prediction\n")
-            for made in generated.made(generator(CELL_BYTES // 4, groups=ROWS // 2)):
+            for question, transcript, *_ in items.generate(generator(CELL_BYTES // 4, groups=ROWS // 2)):
                 # One character past Latin-1, as real files have, doubles the size of a Python string.
-                prompt = made.posed.prompt.replace(prompts.END_OF_EXAMPLE, f"’{prompts.END_OF_EXAMPLE}", 1)
-                cells = (prompt, made.posed.question.answer, made.posed.question.answer)
+                prompt = (transcript + question.ending).replace(
+                    prompts.END_OF_EXAMPLE, f"’{prompts.END_OF_EXAMPLE}", 1
+                )
+                cells = (prompt, question.answer, question.answer)
                 file.write(b",".join(b'"%s"' % cell.encode().replace(b'"', b'""') for cell in cells) + b"\n")
         yield Measurement("A CSV file with cells of 40 MB", path.stat().st_size / 1e9, "GB", at_least=2)
         models = {"oracle": [], "predictions": ["-O", f"file={path}", "-O", "tools=true"]}
@@ -76,8 +78,8 @@ def large_file(scratch: Path) -> Iterator[Measurement]:
 def prefix_reuse() -> Iterator[Measurement]:
     protocol = load_protocol(SYNTH)
     job = Job(protocol, "2needle_4K-8K", protocol.seed)
-    made = generated.made(Generator(job))
-    asked = [one.posed.prompt for one in made if one.posed.question.origin == 0]
+    made = items.generate(Generator(job))
+    asked = [transcript + question.ending for question, transcript, *_ in made if question.origin == 0]
     client = Client(HuggingFaceModel("HuggingFaceTB/SmolLM2-135M-Instruct"))
     client.generate(job, ["Load the weights."], 1)
     first, *later = (seconds(lambda prompt=prompt: client.generate(job, [prompt], 1)) for prompt in asked)

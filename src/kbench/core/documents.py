@@ -50,7 +50,7 @@ def read_json(path: Path, max_bytes: int = MAX_BYTES) -> Any:
     if len(content) > max_bytes:
         raise KbenchError(f"{path}: larger than the limit of {max_bytes:,} bytes.")
     try:
-        document = json.loads(content, object_pairs_hook=_distinct_keys)
+        document = json.loads(content, object_pairs_hook=distinct_keys)
         _check_values(document, ())
     except json.JSONDecodeError as error:
         cut = " The file seems cut short." if error.pos >= len(error.doc.rstrip()) else ""
@@ -121,7 +121,7 @@ def _place(path: tuple[str | int, ...]) -> str:
     return "".join(f"[{s}]" if isinstance(s, int) else f".{s}" for s in path).lstrip(".") or "top level"
 
 
-def _distinct_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def distinct_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     document = dict(pairs)
     if len(document) < len(pairs):
         [(key, _)] = Counter(key for key, _ in pairs).most_common(1)

@@ -120,8 +120,3 @@ def one_of(name: str, value: str, known: tuple[str, ...]) -> str:
 
 def optional_whole(name: str, value: Any) -> int | None:
     return None if value is None else whole(name, value)
-
-
-def context_length(model: object) -> int | None:
-    stated = getattr(model, "context_length", None)
-    return None if stated is None else whole("The model's context_length", stated, most=2**63 - 1)

@@ -13,7 +13,7 @@ from kbench.core.protocol import load_protocol
 from kbench.core.suite import Job
 from kbench.suites.minireason import Form, Layout, Pair, TaskCollection, task, task_list
 from kbench.suites.minireason.items import generate
-from kbench.suites.minireason.protocols import FUNCTIONS, items_of, layout_of
+from kbench.suites.minireason.protocol import FUNCTIONS, items_of, layout_of
 
 LIBRARY = json.loads(Path(__file__).with_name("library_results.json").read_text(encoding="utf-8"))["tasks"]
 
@@ -55,8 +55,8 @@ def test_a_run_gives_the_librarys_scores(cli, summary_of, solver):
     assert [m["value"] for m in summary["metrics"]] == pytest.approx(
         [value for task in LIBRARY.values() for value in task[solver]], abs=1e-12
     )
-    for name, due in LIBRARY.items():
-        assert summary["details"][name]["test_inputs_seen_in_train"] == due["test_inputs_seen_in_train"]
+    for name, expected in LIBRARY.items():
+        assert summary["details"][name]["test_inputs_seen_in_train"] == expected["test_inputs_seen_in_train"]
 
 
 def test_eval_fn_gives_the_librarys_scores():
@@ -77,13 +77,13 @@ def test_overlap_in_the_librarys_inputs_is_counted_and_reported(cli, summary_of)
         return [tuple(byte & 1 for byte in hashlib.sha256(text).digest()[16:]) for text in texts]
 
     train = set(inputs(1, 3000))
-    due = sum(register in train for register in inputs(0, 100))
+    expected = sum(register in train for register in inputs(0, 100))
     document = load_protocol("minireason-v1").unpinned().document
     document["settings"]["train_pairs"] = 3000
     Path("p.json").write_text(json.dumps(document), encoding="utf-8")
     result = cli("run", "--protocol", "p.json", "--model", "zeros", "--task", "flip", "--output", "run")
-    assert summary_of("run")["details"]["flip"]["test_inputs_seen_in_train"] == due > 0
-    assert f"{due} of 100 test inputs are training inputs too" in result.stderr
+    assert summary_of("run")["details"]["flip"]["test_inputs_seen_in_train"] == expected > 0
+    assert f"{expected} of 100 test inputs are training inputs too" in result.stderr
 
 
 @given(st.data())
@@ -120,7 +120,7 @@ def test_plus_exercises_lengths_categories_axes_and_templates():
 
 
 @pytest.mark.parametrize(
-    ("name", "given", "due"),
+    ("name", "given", "expected"),
     [
         ("gcd", (0,) * 16, [0] * 16),
         ("count", (0,) * 16, [0] * 16),
@@ -144,8 +144,8 @@ def test_plus_exercises_lengths_categories_axes_and_templates():
         ("top_view", (((0, 2, 0),), ((1, 1, 0),)), [[1, 2, 0]]),
     ],
 )
-def test_a_function_on_a_worked_example(name, given, due):
-    assert np.array(FUNCTIONS[name](given), int).tolist() == due
+def test_a_function_on_a_worked_example(name, given, expected):
+    assert np.array(FUNCTIONS[name](given), int).tolist() == expected
 
 
 def test_more_distinct_inputs_than_exist_are_refused():
@@ -159,7 +159,7 @@ def test_more_distinct_inputs_than_exist_are_refused():
 @pytest.mark.parametrize(
     ("output", "cause"),
     [
-        ([0] * 15, r"shape \(15,\), where \(16,\) is due"),
+        ([0] * 15, r"shape \(15,\), where \(16,\) is expected"),
         ([0] * 17, r"shape \(17,\)"),
         ([2] * 16, "the value 2, where whole numbers from 0 to 1"),
         ([-1] * 16, "the value -1"),
@@ -205,7 +205,7 @@ def test_a_bad_declaration_is_refused(declared, cause):
         ("tasks.0.source=x", "either"),
         ("tasks.0.input.shape=[4]", "only 16 exist"),
         ("tasks.0.input.shape=[4,4]", "cannot take an input of shape [4, 4]"),
-        ("tasks.0.output.shape=[15]", "where (15,) is due"),
+        ("tasks.0.output.shape=[15]", "where (15,) is expected"),
         ("settings.test_pairs=100001", "maximum of 100000"),
         ("settings.prompt.example={input}", "must hold {output}"),
     ],

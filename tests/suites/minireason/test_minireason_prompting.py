@@ -1,5 +1,7 @@
+import itertools
 import json
 import re
+import threading
 
 import numpy as np
 import pyarrow.parquet as pq
@@ -10,7 +12,7 @@ from hypothesis import strategies as st
 import kbench
 from kbench import KbenchError
 from kbench.suites.minireason import Form
-from kbench.suites.minireason.prompting import as_text, parse_answer
+from kbench.suites.minireason.model import as_text, parse_answer
 
 
 class Reverser:
@@ -61,11 +63,11 @@ def test_an_unparsed_answer_is_wrong_counted_and_kept(cli, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("wrapping", "strip", "due"),
+    ("wrapping", "strip", "expected"),
     [("<think>[0]</think> {}", True, 1), ("<think>[0]</think> {}", False, 0), ("<think>{}", True, 0)],
 )
-def test_reasoning_is_stripped_only_when_declared(wrapping, strip, due):
-    assert run(Reverser(wrapping, strip_reasoning=strip), limit=3)[0]["pair_acc"] == due
+def test_reasoning_is_stripped_only_when_declared(wrapping, strip, expected):
+    assert run(Reverser(wrapping, strip_reasoning=strip), limit=3)[0]["pair_acc"] == expected
 
 
 def test_answers_are_cached_by_prompt_and_budget(cli):
@@ -77,12 +79,20 @@ def test_answers_are_cached_by_prompt_and_budget(cli):
     assert run(Reverser(), protocol="p.json", limit=5)[1]["usage"]["cache_hits"] == 0
 
 
-def test_answers_that_arrive_out_of_order_keep_their_places():
-    class Concurrent(Reverser):
-        def as_completed(self, method, prompts, max_tokens):
-            return reversed(list(enumerate(self.generate(prompts, max_tokens))))
+def test_answers_that_arrive_out_of_order_keep_their_places(scripted_server):
+    second_answered = threading.Event()
 
-    assert run(Concurrent(), limit=20)[0]["pair_acc"] == 1
+    def reply(body):
+        [answer] = Reverser().generate([body["messages"][0]["content"]], 0)
+        if next(arrivals):
+            second_answered.set()
+        else:
+            assert second_answered.wait(10)
+        return scripted_server.chat(answer)
+
+    arrivals, scripted_server.reply = itertools.count(), reply
+    options = {"base_url": scripted_server.url, "concurrency": 4}
+    assert run("openai:m", limit=20, options=options)[0]["pair_acc"] == 1
 
 
 def test_a_failed_request_leaves_the_run_unfinished_and_resumable(tmp_path):
@@ -100,7 +110,7 @@ def test_a_failed_request_leaves_the_run_unfinished_and_resumable(tmp_path):
 def test_an_over_long_prompt_is_refused_before_any_work():
     # The answer's budget counts: parity needs 3 + 32 tokens, and gray 49 + 32.
     model = Reverser(context_length=1035, count_tokens=lambda text: 1000)
-    with pytest.raises(KbenchError, match=r"answer of gray \(1,081\)\. These tasks fit: parity\."):
+    with pytest.raises(KbenchError, match=r"answers of gray \(1,081\)\..* These fit: --task parity$"):
         run(model, ["parity", "gray"], "minireason-plus-v1")
     assert not model.calls
 

@@ -54,8 +54,8 @@ def test_a_frozen_collection_scores_as_the_collection_does():
     collection = TaskCollection([task_list[0], xor, backwards], 5, 30)
     protocol = load_protocol(collection.freeze("own/mine-v1.json"))
     assert (protocol.id, list(protocol.sources)) == ("mine-v1", ["xor", "backwards"])
-    due = [value for _, eval_fn, _ in collection.tasks() for value in eval_fn(lambda register: register)]
-    assert [m["value"] for m in run("identity", protocol.origin, ())["metrics"]] == pytest.approx(due)
+    expected = [value for _, eval_fn, _ in collection.tasks() for value in eval_fn(lambda register: register)]
+    assert [m["value"] for m in run("identity", protocol.origin, ())["metrics"]] == pytest.approx(expected)
 
 
 def test_changed_pairs_are_refused(cli):
@@ -182,8 +182,8 @@ def test_the_gallery_marks_just_the_wrong_cells(cli):
     by_label = {grid.label: grid for grid in grids}
     assert label == "mine, test pair 0" and len(grids) == 2 + 3 + 3
     for layer in range(3):
-        due = by_label[f"output[{layer}]"].cells
-        assert by_label[f"answer[{layer}]"].wrong == [[value != 0 for value in row] for row in due]
+        expected = by_label[f"output[{layer}]"].cells
+        assert by_label[f"answer[{layer}]"].wrong == [[value != 0 for value in row] for row in expected]
     cli("report", "run", "--output", "report.html")
     assert "training pair 0" in Path("report.html").read_text(encoding="utf-8")
 

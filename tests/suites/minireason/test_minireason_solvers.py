@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from kbench import KbenchError
 from kbench.suites.minireason import Form, Layout, Pair, RuleSearch, TaskCollection, task, task_list
 from kbench.suites.minireason.baselines import Identity, Nearest, Random, Zeros
-from kbench.suites.minireason.lookups import Combinations
+from kbench.suites.minireason.rules import Combinations
 
 LOCAL = ("not_", "and_", "or_", "xor", "shift", "flip", "tile")
 
@@ -20,8 +20,8 @@ def pair_accuracies(functions, pairs=10, **options):
     return {name: eval_fn(RuleSearch(**options).fit(train))[1] for train, eval_fn, name in tasks}
 
 
-def prepared(solver, given, due):
-    solver.prepare(Layout(given, due))
+def prepared(solver, given, expected):
+    solver.prepare(Layout(given, expected))
     return solver
 
 
@@ -80,21 +80,23 @@ def test_nearest_agrees_with_counting_differences(cells, categories, count, seed
     rng = np.random.default_rng(seed)
     *inputs, query = map(tuple, rng.choice([0, 1, categories - 1], (count + 1, cells)).tolist())
     pairs = [Pair(given, (i,)) for i, given in enumerate(inputs)]
-    due = min(pairs, key=lambda pair: sum(map(int.__ne__, pair.input, query))).output
-    assert prepared(Nearest(), Form((cells,), categories), Form((1,), 12)).fit(pairs)(query) == due
+    expected = min(pairs, key=lambda pair: sum(map(int.__ne__, pair.input, query))).output
+    assert prepared(Nearest(), Form((cells,), categories), Form((1,), 12)).fit(pairs)(query) == expected
 
 
 @given(st.integers(0, 3), st.integers(1, 120), st.integers(0, 99))
 def test_the_fits_are_the_cells_that_determine_the_output(arity, count, seed):
     inputs = np.random.default_rng(seed).integers(0, 3, (count, 4))
     outputs = inputs[:, seed % 4] * inputs[:, seed % 3] % 2
-    due = {
+    expected = {
         wires
         for wires in np.ndindex((4,) * arity)
         if len({(*row[list(wires)], value) for row, value in zip(inputs, outputs, strict=True)})
         == len({tuple(row[list(wires)]) for row in inputs})
     }
-    assert sorted(map(tuple, Combinations(inputs, 3, arity).fitting(outputs).wires.tolist())) == sorted(due)
+    assert sorted(map(tuple, Combinations(inputs, 3, arity).fitting(outputs).wires.tolist())) == sorted(
+        expected
+    )
 
 
 @given(

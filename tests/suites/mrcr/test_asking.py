@@ -106,22 +106,24 @@ def test_the_cache_key_has_the_prompt_and_the_budget(variant):
 
 
 @pytest.mark.parametrize(
-    ("wrap", "strip", "due"),
+    ("wrap", "strip", "expected"),
     [
         ("<think>Which?</think>\n{}", True, {"strict": 1, "lenient": 1}),
         ("<think>Which?</think>\n{}", False, {"strict": 0, "lenient": 1}),
         ("<think>Perhaps {}", True, {"strict": 0, "lenient": 0}),
     ],
 )
-def test_reasoning_is_stripped_only_if_declared_and_kept_raw(cli, variant, scores, wrap, strip, due):
-    assert scores(kbench.run(variant(), Scripted(wrap.format, strip_reasoning=strip), output="run")) == due
+def test_reasoning_is_stripped_only_if_declared_and_kept_raw(cli, variant, scores, wrap, strip, expected):
+    assert (
+        scores(kbench.run(variant(), Scripted(wrap.format, strip_reasoning=strip), output="run")) == expected
+    )
     assert all(text.startswith("<think>") for text in stored("run"))
     cli("verify", "run")
 
 
 @pytest.mark.parametrize(
     ("returned", "cause"),
-    [([None], "NoneType for row 0"), (["a", "b"], "2 answers for 1"), ("a", "a list of strings is due")],
+    [([None], "NoneType for row 0"), (["a", "b"], "2 answers for 1"), ("a", "a list of strings is expected")],
 )
 def test_a_wrong_output_is_an_error_and_never_a_score(variant, returned, cause):
     with pytest.raises(kbench.KbenchError, match=f"t: generate returned .*{cause}"):
@@ -141,7 +143,7 @@ def test_chat_style_goes_to_chat_or_else_becomes_one_text(variant, scores):
 
 def test_over_long_prompts_are_refused_before_any_work_naming_what_fits(variant):
     path = variant({"name": "short"}, {"name": "long", "tokens": [4096, 6000]})
-    with pytest.raises(kbench.KbenchError, match=r"long has a prompt of about 5,.* These tasks fit: short\."):
+    with pytest.raises(kbench.KbenchError, match=r"of long \(5,.* estimates\. These fit: --task short$"):
         kbench.run(path, model := Scripted(context_length=4096))
     assert not model.calls
     with pytest.raises(kbench.KbenchError, match=r"these may fit: short\."):
@@ -152,7 +154,7 @@ def test_the_models_own_count_and_the_budget_decide_to_the_token(variant, export
     longest = max(len(row["queries"].split()) for row in exported())
     words = {"count_tokens": lambda text: len(text.split())}
     kbench.run(variant(), Scripted(context_length=longest + 256, **words))
-    with pytest.raises(kbench.KbenchError, match=f"a prompt of {longest:,} tokens and allows 256"):
+    with pytest.raises(kbench.KbenchError, match=rf"of t \({longest + 256:,}\).* includes 256"):
         kbench.run(variant(), Scripted(context_length=longest + 255, **words))
 
 

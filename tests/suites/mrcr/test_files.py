@@ -36,11 +36,11 @@ def replay(protocol, file, **more):
 @pytest.mark.parametrize("how", SAVED)
 def test_a_file_as_people_save_it_gives_the_same_scores(exported, saved, scores, style, how):
     rows = answered(exported(style=style))
-    due = sum(strict(row["answer"], row["prediction"]) for row in rows) / len(rows)
+    expected = sum(strict(row["answer"], row["prediction"]) for row in rows) / len(rows)
     path = saved(rows, **SAVED[how])
-    assert 0.1 < due < 0.9
-    assert scores(replay(path, path))["strict"] == pytest.approx(due, abs=1e-12)
-    assert scores(replay("small.json", path))["strict"] == pytest.approx(due, abs=1e-12)
+    assert 0.1 < expected < 0.9
+    assert scores(replay(path, path))["strict"] == pytest.approx(expected, abs=1e-12)
+    assert scores(replay("small.json", path))["strict"] == pytest.approx(expected, abs=1e-12)
 
 
 @pytest.mark.parametrize("style", ["text", "chat"])
@@ -55,7 +55,7 @@ def test_scoring_predictions_is_an_ordinary_run_that_states_tools(cli, exported,
     path = saved(answered(exported()))
     command = ["run", "--protocol", path, "--model", "predictions", "-O", f"file={path}", "--output", "run"]
     assert "needs the option 'tools'" in cli(*command, status=2).stderr
-    assert "Write true or false" in cli(*command, "-O", "tools=False", status=2).stderr
+    assert "must be true or false" in cli(*command, "-O", "tools=False", status=2).stderr
     cli(*command, "-O", "tools=true")
     assert summary_of("run")["model"]["disclosures"] == {"tools": True}
     assert "PASSED" in cli("verify", "run").stdout
@@ -107,11 +107,8 @@ def test_a_cut_file_and_a_missing_column_are_named(cli, exported, saved):
         "row 9 ends inside quotes. The file seems cut short"
         in cli("run", "--protocol", path, status=2).stderr
     )
-    assert (
-        "has no `answer` column"
-        in cli("run", "--protocol", saved(rows, columns=["queries"]), status=2).stderr
-    )
-    with pytest.raises(kbench.KbenchError, match=r"data\.csv: has no `prediction` column"):
+    assert "no column 'answer'" in cli("run", "--protocol", saved(rows, columns=["queries"]), status=2).stderr
+    with pytest.raises(kbench.KbenchError, match=r"data\.csv: row 1: no column 'prediction'"):
         replay("small.json", saved(rows))
 
 

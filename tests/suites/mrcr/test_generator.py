@@ -14,9 +14,8 @@ from kbench.core.figures import Table
 from kbench.core.protocol import load_protocol
 from kbench.core.seeds import stream
 from kbench.core.suite import Check, Job
-from kbench.suites.mrcr import lexicon
+from kbench.suites.mrcr import grammar
 from kbench.suites.mrcr.generator import Generator
-from kbench.suites.mrcr.grammar import grammar
 
 SYNTH = load_protocol("mrcr-synth-v1")
 SHORT = ["2needle_4K-8K", "8needle_4K-8K"]
@@ -68,14 +67,14 @@ def test_a_task_passes_its_checks_with_deepminds_noise_and_uniform_needles(task)
 
 
 def test_each_ordinal_is_asked_equally_often():
-    requests = [unit.items.posed.question.request for unit in SYNTH.suite.plan(job("8needle_4K-8K")).units]
+    requests = [unit.items.question.request for unit in SYNTH.suite.plan(job("8needle_4K-8K")).units]
     assert list(Counter(request.split()[5] for request in requests).values()) == [16] * 8
 
 
 @pytest.mark.parametrize("task", [*SHORT, "4needle_64K-128K"])
 def test_distractors_recur_as_needles_do_and_share_two_parts_with_them(task):
     transcript = Generator(job(task)).transcript(0)
-    body = transcript.head.partition("======== EXAMPLE 3")[2]
+    body = transcript.text.partition("======== EXAMPLE 3")[2]
     counts = Counter(re.findall(r"User: Write a (.+) about (.+) in (.+) style\.", body))
     assert set(sorted(counts.values())[1:]) == {SYNTH.tasks[task]["needles"]}
     for group in transcript.groups:
@@ -88,19 +87,19 @@ def test_neighbouring_seeds_and_transcripts_share_no_reply():
     assert len(set(texts)) == len(texts) == 32
 
 
-@given(st.integers(0, 15), st.integers(0, len(lexicon.TOPICS) - 1), st.integers(0, 15), st.integers(0, 99))
+@given(st.integers(0, 15), st.integers(0, len(grammar.TOPICS) - 1), st.integers(0, 15), st.integers(0, 99))
 def test_every_text_follows_the_grammar_as_written(form, topic, style, seed):
     words = {
-        **lexicon.WORDS,
-        "subject": lexicon.TOPICS[topic].split()[:1],
-        "tone": list(lexicon.STYLES.values())[style],
+        **grammar.WORDS,
+        "subject": grammar.TOPICS[topic].split()[:1],
+        "tone": list(grammar.STYLES.values())[style],
     }
     slots = {kind: f"(?:{'|'.join(own)})" for kind, own in words.items()}
     opening, sentence = (
-        "|".join(t.format(**slots) for t in ts) for ts in (lexicon.OPENINGS, lexicon.SENTENCES)
+        "|".join(t.format(**slots) for t in ts) for ts in (grammar.OPENINGS, grammar.SENTENCES)
     )
-    joints = list(lexicon.FORMATS.values())[form] * 10
-    for text in grammar().write(np.array([[form, topic, style]]), 2, stream(seed)):
+    joints = list(grammar.FORMATS.values())[form] * 10
+    for text in grammar.grammar().write(np.array([[form, topic, style]]), 2, stream(seed)):
         first, *rest, after = text.split(".")
         assert re.fullmatch(opening, first)
         assert 6 <= len(rest) <= 9 and not after and len(text) > 240
@@ -171,7 +170,7 @@ def test_a_small_pool_repeats_distractors_but_never_needles(cli, root, variant):
     [
         ([], "top level: an object with a key for each format"),
         ({"poem": {"rain": ["text"]}}, "'poem' > 'rain': an object with a key for each style"),
-        ({"poem": {"rain": {"plain": "text"}}}, "a list of texts is due"),
+        ({"poem": {"rain": {"plain": "text"}}}, "a list of texts is expected"),
         ({"poem": {"rain": {"plain": ["a", " "]}}}, "text 2: is empty"),
         ({"poem": {"rain": {"plain": ["a\n\nUser: b"]}}}, "part of the conversation"),
         ({"poem": {"rain": {"plain": ["\ud800"]}}}, "surrogate"),

@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 from kbench.suites.mrcr import prompts
 from kbench.suites.mrcr.baselines import Oracle, RandomNeedle, RandomReply
-from kbench.suites.mrcr.parsing import last_request
+from kbench.suites.mrcr.prompts import parse_last_request
 
 MARKER = "Qx7Lm2Zp9RtK"
 TRIPLETS = st.tuples(
@@ -36,7 +36,7 @@ def test_the_oracle_finds_any_turn_of_any_conversation(style, turns, data):
     ordinal = [own for own, _ in turns[:at]].count(triplet)
     cell = prompt(style, turns, ordinal, triplet)
     assert Oracle().generate([prompts.as_text(cell)], 9) == [MARKER + reply]
-    assert last_request(cell).text == prompts.last_request(MARKER, ordinal, triplet)
+    assert parse_last_request(cell).text == prompts.last_request(MARKER, ordinal, triplet)
 
 
 def test_replies_in_the_worked_examples_are_not_needles():
@@ -60,9 +60,9 @@ def test_a_prompt_with_no_answer_gets_an_empty_one(model):
 def test_the_noise_models_copy_evenly_from_the_needles_or_from_all_replies():
     wanted, other = ("poem", "rain", "plain"), ("poem", "snow", "plain")
     text = prompt("text", [(wanted, "A"), (other, "B"), (wanted, "C"), (other, "D")], 0, wanted)
-    for model, due in ((RandomNeedle, "AC"), (RandomReply, "ABCD")):
+    for model, expected in ((RandomNeedle, "AC"), (RandomReply, "ABCD")):
         copied = [model(seed).generate([text], 9)[0].removeprefix(MARKER) for seed in range(400)]
-        assert set(copied) == set(due)
-        assert [copied.count(reply) / 400 for reply in due] == pytest.approx(
-            [1 / len(due)] * len(due), abs=0.07
+        assert set(copied) == set(expected)
+        assert [copied.count(reply) / 400 for reply in expected] == pytest.approx(
+            [1 / len(expected)] * len(expected), abs=0.07
         )

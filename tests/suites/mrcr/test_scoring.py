@@ -24,9 +24,9 @@ def test_the_worked_cases(case):
 
 @given(TEXTS, TEXTS)
 def test_the_ratio_is_exactly_difflibs(target, text):
-    due = SequenceMatcher(None, target.strip(), text.strip(), autojunk=True).ratio()
-    assert strict(f" {MARKER}{target}", f"\n{MARKER}{text}") == due
-    assert lenient(MARKER + target, f"Sure! {MARKER} no, {MARKER}{text}") == due
+    expected = SequenceMatcher(None, target.strip(), text.strip(), autojunk=True).ratio()
+    assert strict(f" {MARKER}{target}", f"\n{MARKER}{text}") == expected
+    assert lenient(MARKER + target, f"Sure! {MARKER} no, {MARKER}{text}") == expected
 
 
 @given(TEXTS, TEXTS)

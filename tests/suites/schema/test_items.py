@@ -25,6 +25,7 @@ def read(content):
         f"\ufeff{LINE}\r\n{LINE}\r\n",
         f"\n{LINE}\n \n\n{LINE}",
         f"{LINE}\r{LINE}\r",
+        LINE.replace("gold", "Gold") + "\n" + LINE,
         json.dumps({**ROW, "gold": 1.0, "id": 7}) + "\n" + LINE,
         LINE.replace('"was', '" was').replace('cup"', 'cup "') + "\n" + LINE,
     ],
@@ -44,7 +45,8 @@ def test_a_file_reads_the_same_however_it_was_saved(content):
         ({"context_options": ["one"], "gold": 0}, "needs 2 to 100 options, but context_options has 1"),
         ({"context_options": ["a"] * 101}, "needs 2 to 100 options"),
         ({"context_options": "ab"}, "should be a list of strings"),
-        ({"context_options": ["a", None]}, r"context_options\[1\] should be a string, not null"),
+        ({"context_options": ["a", 5]}, r"context_options\[1\] should be a string, not 5"),
+        ({"context_options": ["a", None]}, r"context_options\[1\] is empty"),
         ({"context_options": ["a", ""]}, r"context_options\[1\] is empty"),
         ({"continuation": " "}, "continuation is empty"),
         ({"continuation": "\ud800"}, "half of a surrogate pair"),
@@ -58,15 +60,15 @@ def test_a_bad_row_is_named_with_its_line_and_cause(change, cause):
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
-        ("\n", "holds 0 items"),
+        ("\n", "there are no rows"),
         (LINE[:40], "line 1: column .* not valid JSON"),
         (f"[{LINE}]", "no list around them"),
-        (LINE.replace("gold", "Gold"), "'gold' is missing. Did you mean 'Gold'"),
+        (LINE.replace("gold", "golds"), "no column 'gold'. Did you mean 'golds'"),
         (LINE[:-1] + ', "gold": 0}', "'gold' stands twice"),
         ("[" * 100_000, "nested too deeply"),
         (f"{LINE}\n".encode() + "café".encode("cp1252"), "line 2: not UTF-8"),
     ],
-    ids=["empty", "cut", "list", "case", "repeat", "deep", "encoding"],
+    ids=["empty", "cut", "list", "misspelt", "repeat", "deep", "encoding"],
 )
 def test_a_bad_file_is_refused_with_its_cause(content, cause):
     with pytest.raises(KbenchError, match=cause):
@@ -76,7 +78,7 @@ def test_a_bad_file_is_refused_with_its_cause(content, cause):
 @pytest.mark.parametrize("limit", ["MAX_BYTES", "MAX_ITEMS"])
 def test_a_file_past_a_limit_is_refused(monkeypatch, limit):
     monkeypatch.setattr(items, limit, 1)
-    with pytest.raises(KbenchError, match=r"limit of 1 bytes|1 to 1 are allowed"):
+    with pytest.raises(KbenchError, match=r"limit of 1 bytes|more rows than the limit of 1"):
         read(f"{LINE}\n{LINE}")
 
 

@@ -4,8 +4,7 @@ from hypothesis import strategies as st
 
 from kbench.core import seeds
 from kbench.core.errors import KbenchError
-from kbench.suites.schema.items import Item
-from kbench.suites.schema.prompts import Question, Style, draw_shots
+from kbench.suites.schema.items import Item, Question, Style, draw_shots
 
 CUP = Item(("because the jug", "because the cup"), 1, "was full.")
 VAN = Item(("so the van", "so the bridge"), 0, "stopped.")
@@ -57,8 +56,8 @@ def test_shots_are_drawn_as_the_docs_say(groups, count, seed):
     groups = [10, 11, *groups, 12, 13, 14]
     for row, found in enumerate(draw_shots(numbered(groups), count, seed, "f")):
         allowed = [other for other, group in enumerate(groups) if group != groups[row]]
-        bits, due = seeds.stream(seed, "schema", "shots", row), []
-        while len(due) < count:
-            if (shot := allowed[(int(bits.random_raw()) >> 32) * len(allowed) >> 32]) not in due:
-                due.append(shot)
-        assert found == due
+        bits, expected = seeds.stream(seed, "schema", "shots", row), []
+        while len(expected) < count:
+            if (shot := allowed[(int(bits.random_raw()) >> 32) * len(allowed) >> 32]) not in expected:
+                expected.append(shot)
+        assert found == expected

@@ -49,7 +49,7 @@ def test_the_released_protocol_never_changes():
 
 
 @pytest.mark.parametrize(
-    ("scores", "gold", "due"),
+    ("scores", "gold", "expected"),
     [
         ([-1, -2], 0, 1),
         ([-1, -2], 1, 0),
@@ -58,8 +58,8 @@ def test_the_released_protocol_never_changes():
         ([-1, -3, -1], 1, 0),
     ],
 )
-def test_the_best_options_share_the_credit(scores, gold, due):
-    assert credit(scores, gold) == due
+def test_the_best_options_share_the_credit(scores, gold, expected):
+    assert credit(scores, gold) == expected
 
 
 def test_constant_scores_give_chance(items):
@@ -86,7 +86,7 @@ def test_a_value_that_is_not_finite_stops_the_run_and_is_not_cached(items, value
 
 
 def test_too_few_values_are_an_error(items):
-    with pytest.raises(KbenchError, match=r"shape \(10,\), where \(11,\) is due"):
+    with pytest.raises(KbenchError, match=r"shape \(10,\), where \(11,\) is expected"):
         accuracy(items, Model(None, loglikelihood=lambda pairs: [0.0] * 10))
 
 
@@ -134,7 +134,7 @@ def test_a_file_given_by_name_is_the_one_read(cli, items, summary_of):
 
 @pytest.mark.parametrize("limit", ["MAX_DRAWS", "MAX_CHARACTERS"])
 def test_a_task_past_a_limit_is_refused(cli, two_tasks, monkeypatch, limit):
-    monkeypatch.setattr(f"kbench.suites.schema.suite.{limit}", 14)
+    monkeypatch.setattr(f"kbench.suites.schema.items.{limit}", 14)
     assert "past the limit of 14" in cli("run", "--protocol", two_tasks, "--task", "t3", status=2).stderr
 
 

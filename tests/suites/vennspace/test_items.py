@@ -36,9 +36,11 @@ def test_the_shipped_table_holds_the_published_trials(task, expected):
     assert file_sha256(path) == source["sha256"]
     table = pq.read_table(path)
     lines = table.select(["kind", "rows"]).to_pylist()
-    for kind, due in expected["trials"][task].items():
-        rows = np.array([line["rows"] for line in lines if line["kind"] == kind], "<i4").reshape(due["shape"])
-        assert hashlib.sha256(rows.tobytes()).hexdigest() == due["sha256"]
+    for kind, pinned in expected["trials"][task].items():
+        rows = np.array([line["rows"] for line in lines if line["kind"] == kind], "<i4").reshape(
+            pinned["shape"]
+        )
+        assert hashlib.sha256(rows.tobytes()).hexdigest() == pinned["sha256"]
     signs = table["signs"].combine_chunks().flatten().to_numpy(zero_copy_only=False).reshape(64, 199, 96)
     weights = np.repeat([1 / 48, -1 / 48], 48)
     for trial in (0, 63):

@@ -9,7 +9,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from kbench.core.errors import KbenchError
-from kbench.suites.vennspace import readers
+from kbench.suites.vennspace import corpus
 
 ROWS = [("Where is my card?", "arrival"), ('Café, "crème"; 5 €', "fees"), ("007", "3")]
 CLEAN = 'text,label\nWhere is my card?,arrival\n"Café, ""crème""; 5 €",fees\n007,3\n'
@@ -19,7 +19,7 @@ in_one_folder = settings(suppress_health_check=[HealthCheck.function_scoped_fixt
 def read(content, name="rows.csv"):
     if content is not None:
         Path(name).write_bytes(content.encode() if isinstance(content, str) else content)
-    return readers.read_rows(Path(name), None, "train", ("text", "label"))
+    return corpus.read_rows(Path(name), None, "train", ("text", "label"))
 
 
 @pytest.mark.parametrize(
@@ -79,18 +79,19 @@ def test_a_long_cell_is_read_whole(size):
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("a.csv", CLEAN + "Hello, world,fees\n", "line 5: 3 cells under a header of 2"),
-        ("a.csv", CLEAN + '"never closed,fees\nmore,fees\n', "line 5: not valid CSV"),
-        ("a.csv", 'text,label\n"two\nlines",a\n,b\n', "line 4: the text is empty"),
-        ("a.csv", CLEAN + "no label\n", "line 5: the label is empty"),
-        ("a.csv", "Title\ntext,category\n", "line 2: no column 'label'. Choose from: text, category"),
+        ("a.csv", CLEAN + "Hello, world,fees\n", "row 5 has 3 cells, but the header has 2. Put a text"),
+        ("a.csv", CLEAN + '"never closed,fees\nmore,fees\n', "row 5 ends inside quotes"),
+        ("a.csv", 'text,label\n"two\nlines",a\n,b\n', "row 3: the text is empty"),
+        ("a.csv", CLEAN + "no label\n", "row 5 has 1 cells, but the header has 2"),
+        ("a.csv", CLEAN + "no label,\n", "row 5: the label is empty"),
+        ("a.csv", "Title\ntext,category\n", "row 2: no column 'label'. It has: text, category"),
         ("a.csv", "text,label,label\n", "2 columns are named 'label'"),
         ("a.csv", "text,label\n", "there are no rows"),
-        ("a.csv", "", "no header"),
+        ("a.csv", "", "is empty"),
         ("a.csv", CLEAN.encode("utf-16"), "Save it as UTF-8"),
         ("a.csv", CLEAN.encode("cp1252"), "Save it as UTF-8"),
-        ("a.jsonl", '{"text": "a", "label": 1}\n{"text": "b"', "line 2: not valid JSON"),
-        ("a.jsonl", "[" * 200_000, "line 1: not valid JSON"),
+        ("a.jsonl", '{"text": "a", "label": 1}\n{"text": "b"', "line 2: column 13: not valid JSON"),
+        ("a.jsonl", "[" * 200_000, "line 1: nested too deeply"),
         ("a.jsonl", '{"text": "a", "label": ["x", "y"]}', "is not a string or a whole number"),
         ("a.jsonl", '{"text": "a", "label": NaN}', "is not a string or a whole number"),
         ("a.jsonl", '{"text": "\\ud83d", "label": 1}', "surrogate"),
@@ -105,7 +106,7 @@ def test_a_bad_file_is_refused_with_its_place_and_cause(name, content, message):
 
 
 def test_too_many_rows_are_refused(monkeypatch):
-    monkeypatch.setattr(readers, "MAX_ROWS", 2)
+    monkeypatch.setattr(corpus, "MAX_ROWS", 2)
     with pytest.raises(KbenchError, match="more rows than the limit of 2"):
         read(CLEAN)
 
@@ -114,6 +115,6 @@ def test_clinc_puts_out_of_scope_rows_last_and_leaves_out_validation():
     path = Path("clinc.json")
     document = {"oos_test": [["c", "oos"]], "val": [["v", "x"]], "test": [["a", "x"], ["b", "y"]]}
     path.write_text(json.dumps(document), encoding="utf-8")
-    assert readers.read_rows(path, "clinc", "test", ()) == [("a", "x"), ("b", "y"), ("c", "oos")]
+    assert corpus.read_rows(path, "clinc", "test", ()) == [("a", "x"), ("b", "y"), ("c", "oos")]
     with pytest.raises(KbenchError, match="not CLINC's format"):
-        readers.read_rows(path, "clinc", "train", ())
+        corpus.read_rows(path, "clinc", "train", ())

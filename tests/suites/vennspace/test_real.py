@@ -28,8 +28,8 @@ def test_the_corpus_has_the_published_counts_and_the_drawing_code_gives_the_publ
     seed = protocol.seed + list(protocol.tasks).index(task)
     drawn = trials.draw(loaded.corpus, seed, protocol.settings, protocol.metrics)
     assert np.array_equal(drawn["signs"], loaded.trials["signs"])
-    for kind, due in expected["trials"][task].items():
-        assert trials.digest(drawn[kind]) == trials.digest(loaded.trials[kind]) == due["sha256"]
+    for kind, pinned in expected["trials"][task].items():
+        assert trials.digest(drawn[kind]) == trials.digest(loaded.trials[kind]) == pinned["sha256"]
 
 
 def test_minilm_matches_a_separate_implementation_and_reruns_from_the_cache_alone(

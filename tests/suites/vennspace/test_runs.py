@@ -83,7 +83,7 @@ ONE_ROW = 'vectors[[text.startswith("t3 test2 ") for text in texts]] = '
         (ONE_ROW + "np.nan", "tickets: embed returned NaN for row 27 of test"),
         (ONE_ROW + "np.inf", "tickets: embed returned infinity for row 27 of test"),
         (ONE_ROW + "0", "tickets: embed returned only zeros for row 27 of test"),
-        ("vectors = vectors[1:]", "returned shape (511, 12), where (512, d) is due"),
+        ("vectors = vectors[1:]", "returned shape (511, 12), where (512, d) is expected"),
         ("vectors = vectors[:, :0]", "returned 0 dimensions"),
         ("vectors = vectors[:, : len(texts) // 100]", "2 dimensions for one text and 5 for another"),
     ],

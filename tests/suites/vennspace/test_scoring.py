@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 import kbench
 from kbench.core.protocol import load_protocol
 from kbench.core.suite import Job
-from kbench.suites.vennspace import geometry, items
+from kbench.suites.vennspace import items, scoring
 from kbench.suites.vennspace.baselines import Lexical
 
 
@@ -70,10 +70,12 @@ def test_the_scores_are_those_of_the_plain_definitions(mine, tmp_path_factory, s
     for metric, column in zip(
         summary["metrics"], ["credit", "credit", "recall", "p_value", "p_value"], strict=True
     ):
-        due = np.array(plain[metric["name"]], float)
+        expected = np.array(plain[metric["name"]], float)
         stored = pq.read_table(Path(folder, "tables", "tickets", f"{metric['name']}.parquet"))
-        assert stored[column].to_pylist() == due.tolist()
-        assert metric["value"] == pytest.approx(np.mean(due <= 0.05 if column == "p_value" else due))
+        assert stored[column].to_pylist() == expected.tolist()
+        assert metric["value"] == pytest.approx(
+            np.mean(expected <= 0.05 if column == "p_value" else expected)
+        )
 
 
 def values(mine, embed):
@@ -105,13 +107,13 @@ def test_dot_products_are_exact_so_no_order_of_adding_can_break_a_tie(seed, dime
     dots = [[float(sum(Fraction(p) * Fraction(q) for p, q in zip(a, b, strict=True))) for b in x] for a in x]
     exact = [[dots[i][j] / math.sqrt(dots[i][i] * dots[j][j]) for j in range(3)] for i in range(3)]
     shuffled = x[:, rng.permutation(dimensions)]
-    assert geometry.cosines(x, x).tolist() == geometry.cosines(shuffled, shuffled.copy()).tolist() == exact
+    assert scoring.cosines(x, x).tolist() == scoring.cosines(shuffled, shuffled.copy()).tolist() == exact
 
 
 def test_rows_tied_at_the_tenth_place_share_what_places_are_left():
     x = np.eye(21)[[0] * 180 + list(range(1, 21))]
     x[180:196, 0] = 1  # Sixteen rows lean towards the crowd, and four do not.
-    shares = geometry.flagged(geometry.cosines(x, x))
+    shares = scoring.flagged(scoring.cosines(x, x))
     assert shares.tolist() == [0] * 180 + [6 / 16] * 16 + [1] * 4
 
 

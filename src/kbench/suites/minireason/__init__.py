@@ -4,8 +4,8 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from kbench.suites.minireason.baselines import Solver
     from kbench.suites.minireason.library import TaskCollection, task_list
+    from kbench.suites.minireason.model import Solver
     from kbench.suites.minireason.registers import Form, Layout, Pair, Register, task
     from kbench.suites.minireason.rules import RuleSearch
 
@@ -20,7 +20,7 @@ __all__ = [
     "task",
     "task_list",
 ]
-_HOMES = {"Solver": "baselines", "TaskCollection": "library", "task_list": "library", "RuleSearch": "rules"}
+_HOMES = {"Solver": "model", "TaskCollection": "library", "task_list": "library", "RuleSearch": "rules"}
 
 
 def __getattr__(name: str) -> Any:

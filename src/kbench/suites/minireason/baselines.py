@@ -1,21 +1,13 @@
-"""What a solver offers, and the built-in ones that mark the floor."""
+"""The built-in solvers that mark the floor."""
 
-import typing
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
 from kbench.core import seeds
 from kbench.core.errors import KbenchError
+from kbench.suites.minireason.model import Predictor
 from kbench.suites.minireason.registers import Form, Layout, Pair, Register, as_register, is_whole
-
-Predictor = Callable[[Register], Register]
-
-
-class Solver(typing.Protocol):
-    """A solver may also have `prepare(layout)`, and its `fit` may take a `progress` argument."""
-
-    def fit(self, pairs: Sequence[Pair]) -> Predictor: ...
 
 
 class BuiltIn:
@@ -32,8 +24,8 @@ class BuiltIn:
         if not (layout := self.layout):
             if not pairs:
                 raise KbenchError("With no pairs to show the registers' shapes, call prepare(layout) first.")
-            given, due = (Form(a.shape[1:], max(2, int(a.max()) + 1)) for a in (inputs, outputs))
-            layout = Layout(given, due)
+            input_form, output_form = (Form(a.shape[1:], max(2, int(a.max()) + 1)) for a in (inputs, outputs))
+            layout = Layout(input_form, output_form)
         return layout, inputs.reshape(-1, layout.input.cells), outputs.reshape(-1, layout.output.cells)
 
 
@@ -41,8 +33,8 @@ class Zeros(BuiltIn):
     """Answers 0 in every cell."""
 
     def fit(self, pairs: Sequence[Pair]) -> Predictor:
-        due = self._arrays(pairs)[0].output
-        zeros = as_register(np.zeros(due.cells, np.int64), due)
+        output_form = self._arrays(pairs)[0].output
+        zeros = as_register(np.zeros(output_form.cells, np.int64), output_form)
         return lambda register: zeros
 
 
@@ -50,12 +42,12 @@ class Identity(BuiltIn):
     """Copies the input cell by cell, with 0 where it has no cell or its value does not fit."""
 
     def fit(self, pairs: Sequence[Pair]) -> Predictor:
-        due = self._arrays(pairs)[0].output
+        output_form = self._arrays(pairs)[0].output
 
         def predict(register: Register) -> Register:
-            copied, cells = np.ravel(register)[: due.cells], np.zeros(due.cells, np.int64)
-            cells[: len(copied)] = np.where(copied < due.categories, copied, 0)
-            return as_register(cells, due)
+            copied, cells = np.ravel(register)[: output_form.cells], np.zeros(output_form.cells, np.int64)
+            cells[: len(copied)] = np.where(copied < output_form.categories, copied, 0)
+            return as_register(cells, output_form)
 
         return predict
 
@@ -69,11 +61,11 @@ class Random(BuiltIn):
         self.seed = seed
 
     def fit(self, pairs: Sequence[Pair]) -> Predictor:
-        due = self._arrays(pairs)[0].output
+        output_form = self._arrays(pairs)[0].output
 
         def predict(register: Register) -> Register:
             bits = seeds.stream(self.seed, "random solver", str(np.ravel(register).tolist()))
-            return as_register(seeds.below(bits, due.categories, due.cells), due)
+            return as_register(seeds.below(bits, output_form.categories, output_form.cells), output_form)
 
         return predict
 
@@ -90,11 +82,9 @@ class Nearest(BuiltIn):
 
         def packed(cells: np.ndarray) -> np.ndarray:
             """[planes, words, S]. Two cells differ if any of their bit planes do."""
-            found = np.packbits(cells >> planes & 1, axis=-1)
-            padded = np.zeros(
-                (*found.shape[:2], -(-found.shape[2] // word.itemsize) * word.itemsize), np.uint8
-            )
-            padded[:, :, : found.shape[2]] = found
+            bits = np.packbits(cells >> planes & 1, axis=-1)
+            padded = np.zeros((*bits.shape[:2], -(-bits.shape[2] // word.itemsize) * word.itemsize), np.uint8)
+            padded[:, :, : bits.shape[2]] = bits
             return np.ascontiguousarray(padded.view(word).swapaxes(1, 2))
 
         known = packed(inputs)

@@ -10,8 +10,8 @@ from kbench.core.documents import check_schema
 from kbench.core.errors import KbenchError
 from kbench.core.figures import Chart, Exhibit, Gallery, Grid, Panel, Point, Series, Table
 from kbench.core.summary import Result
-from kbench.suites.minireason.fitting import MAX_LOGGED, SCORED
-from kbench.suites.minireason.protocols import layout_of
+from kbench.suites.minireason.model import MAX_LOGGED, SCORED
+from kbench.suites.minireason.protocol import layout_of
 from kbench.suites.minireason.registers import Form
 from kbench.suites.minireason.scoring import PLOTTED, SHOWN
 
@@ -52,7 +52,7 @@ def exhibits(results: Sequence[Result]) -> Iterator[Exhibit]:
         yield _by_task(stem, title, group, tasks)
         yield from _overlap(stem, title, group, tasks)
         yield from _progress(stem, title, group, tasks)
-        yield from (found for task in tasks if (found := _gallery(stem, title, group, task)).rows)
+        yield from (gallery for task in tasks if (gallery := _gallery(stem, title, group, task)).rows)
 
 
 def _by_task(stem: str, title: str, results: Sequence[Result], tasks: list[str]) -> Chart:
@@ -101,19 +101,21 @@ def _progress(stem: str, title: str, results: Sequence[Result], tasks: list[str]
 def _gallery(stem: str, title: str, results: Sequence[Result], task: str) -> Gallery:
     layout = layout_of(results[0].protocol.tasks[task])
 
-    def grids(result: Result, given: str, due: str, answer: str = "") -> list[Grid]:
+    def grids(result: Result, given: str, expected: str, answer: str = "") -> list[Grid]:
         where = f"{result.label}: details.{task}"
-        right = _layers(due, layout.output, where)
-        found = [*_grids("input", _layers(given, layout.input, where)), *_grids("output", right)]
-        return found + (_grids("answer", _layers(answer, layout.output, where), right) if answer else [])
+        right = _layers(expected, layout.output, where)
+        shown = [*_grids("input", _layers(given, layout.input, where)), *_grids("output", right)]
+        return shown + (_grids("answer", _layers(answer, layout.output, where), right) if answer else [])
 
-    teller = next((result for result in results if _details(result, task).get("pairs")), results[0])
-    pairs = enumerate(_details(teller, task).get("pairs", ()))
-    rows = [(f"training pair {i}", grids(teller, *pair)) for i, pair in pairs]
+    source = next((result for result in results if _details(result, task).get("pairs")), results[0])
+    pairs = enumerate(_details(source, task).get("pairs", ()))
+    rows = [(f"training pair {i}", grids(source, *pair)) for i, pair in pairs]
     for result in results:
-        for i, given, due, answer in _details(result, task).get("errors", ())[: 1 if results[1:] else SHOWN]:
+        for i, given, expected, answer in _details(result, task).get("errors", ())[
+            : 1 if results[1:] else SHOWN
+        ]:
             label = f"{result.label}, test pair {i}" + ("" if answer else ": not parsed")
-            rows.append((label, grids(result, given, due, answer)))
+            rows.append((label, grids(result, given, expected, answer)))
     caption = "The first training pairs, and where each solver first went wrong. Wrong cells are marked."
     return Gallery(f"{stem}-task-{task}", f"{title}: {task}", caption, rows)
 
@@ -122,16 +124,16 @@ def _layers(text: str, of: Form, where: str) -> np.ndarray:
     """int[layers, rows, columns]."""
     cells = np.array(text.split(), np.int64)
     if len(cells) != of.cells:
-        raise KbenchError(f"{where}: a register has {len(cells)} cells, where {of.cells} are due.")
+        raise KbenchError(f"{where}: a register has {len(cells)} cells, where {of.cells} are expected.")
     return cells.reshape((1, 1, *of.shape)[-3:])
 
 
-def _grids(label: str, layers: np.ndarray, due: np.ndarray | None = None) -> list[Grid]:
+def _grids(label: str, layers: np.ndarray, expected: np.ndarray | None = None) -> list[Grid]:
     return [
         Grid(
             f"{label}[{i}]" if len(layers) > 1 else label,
             layer.tolist(),
-            None if due is None else (layer != due[i]).tolist(),
+            None if expected is None else (layer != expected[i]).tolist(),
         )
         for i, layer in enumerate(layers)
     ]

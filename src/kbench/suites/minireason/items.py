@@ -1,19 +1,36 @@
-"""A task's training and test pairs: drawing the inputs, and the digest that pins them."""
+"""A task's training and test pairs: drawn from a function, or read from a JSON file.
+
+The file is how a user's own task enters a protocol without its code.
+"""
 
 import hashlib
+import json
 import logging
 from dataclasses import asdict, dataclass
+from pathlib import Path
 
 import numpy as np
 
 from kbench.core import seeds
-from kbench.core.documents import canonical
+from kbench.core.documents import canonical, check_format, check_schema, read_json, record
 from kbench.core.errors import KbenchError
-from kbench.suites.minireason.registers import Function, Layout, Pair, applied, as_register, is_whole
+from kbench.suites.minireason.registers import (
+    Function,
+    Layout,
+    Pair,
+    applied,
+    as_register,
+    checked_cells,
+    is_whole,
+)
 
 MAX_PAIRS = 100_000
 MAX_TASK_CELLS = 2**23
 LIBRARY_SEED = 0
+FORMAT_VERSION = 1
+MAX_BYTES = 128 * 2**20
+_SPLIT = {"type": "array", "maxItems": MAX_PAIRS}
+_SCHEMA = record({"train": _SPLIT, "test": _SPLIT}, {"format_version": {"const": FORMAT_VERSION}})
 log = logging.getLogger(__name__)
 
 
@@ -30,8 +47,8 @@ class Pairs:
 
     def listed(self, layout: Layout) -> list[Pair]:
         return [
-            Pair(as_register(given, layout.input), as_register(due, layout.output))
-            for given, due in zip(self.inputs, self.outputs, strict=True)
+            Pair(as_register(given, layout.input), as_register(expected, layout.output))
+            for given, expected in zip(self.inputs, self.outputs, strict=True)
         ]
 
 
@@ -114,11 +131,48 @@ def _distinct_inputs(bits: np.random.PCG64, layout: Layout, count: int, taken: s
     free = _free_cells(layout)
     inputs = np.empty((count, layout.input.cells), np.uint16)
     inputs[:] = [value or 0 for value in layout.template] if layout.template else 0
-    found: list[np.ndarray] = []
-    while len(found) < count:
+    drawn: list[np.ndarray] = []
+    while len(drawn) < count:
         for row in seeds.below(bits, layout.input.categories, (max(count, 256), len(free))).astype(np.uint16):
-            if len(found) < count and (key := row.tobytes()) not in taken:
+            if len(drawn) < count and (key := row.tobytes()) not in taken:
                 taken.add(key)
-                found.append(row.copy())
-    inputs[:, free] = np.reshape(found, (count, len(free)))
+                drawn.append(row.copy())
+    inputs[:, free] = np.reshape(drawn, (count, len(free)))
     return inputs
+
+
+def encode(items: Items) -> bytes:
+    """One line with no line end, so that its digest survives a checkout on any platform."""
+    splits = {"train": items.train, "test": items.test}
+    listed = {name: [pair._asdict() for pair in pairs.listed(items.layout)] for name, pairs in splits.items()}
+    return json.dumps({"format_version": FORMAT_VERSION, **listed}, separators=(",", ":")).encode()
+
+
+def read(path: Path, layout: Layout, train: int, test: int) -> Items:
+    """The file's first `train` training pairs and first `test` test pairs."""
+    document = read_json(path, MAX_BYTES)
+    check_format(document, FORMAT_VERSION, path)
+    check_schema(document, _SCHEMA, path)
+
+    def side(split: str, count: int, name: str) -> np.ndarray:
+        expected = getattr(layout, name)
+        cells = np.empty((count, expected.cells), np.uint16)
+        for i, pair in enumerate(document[split][:count]):
+            if not isinstance(pair, dict) or set(pair) != {"input", "output"}:
+                raise KbenchError(f'{path}: {split}[{i}]: should be an object of "input" and "output".')
+            try:
+                cells[i] = checked_cells(pair[name], expected, "")
+            except KbenchError as error:
+                cause = str(error).removeprefix(" returned ")
+                raise KbenchError(f"{path}: {split}[{i}].{name}: holds {cause}") from None
+        return cells
+
+    def pairs(split: str, count: int) -> Pairs:
+        if count > (held := len(document[split])):
+            raise KbenchError(
+                f"{path}: {split}: holds {held:,} pairs, but {count:,} are asked for. "
+                "Ask for fewer, or freeze the collection again with more."
+            )
+        return Pairs(side(split, count, "input"), side(split, count, "output"))
+
+    return Items(layout, pairs("train", train), pairs("test", test))

@@ -8,11 +8,11 @@ from typing import Any
 
 from kbench.core.errors import KbenchError
 from kbench.core.files import sha256, write_atomic
-from kbench.core.protocol import MAX_SEED, load_protocol, parse_protocol
-from kbench.suites.minireason import items, pair_files
-from kbench.suites.minireason.fitting import checked_predictor
+from kbench.core.protocol import MAX_SEED, freeze, load_protocol, parse_protocol
+from kbench.suites.minireason import items
 from kbench.suites.minireason.functions import TWELVE
-from kbench.suites.minireason.protocols import FUNCTIONS, layout_json
+from kbench.suites.minireason.model import checked_predictor
+from kbench.suites.minireason.protocol import FUNCTIONS, layout_json
 from kbench.suites.minireason.registers import Function, Layout, Pair, applied, is_whole
 from kbench.suites.minireason.scoring import accuracies
 
@@ -38,9 +38,9 @@ class TaskCollection:
 
     def tasks(self) -> Iterator[tuple[list[Pair], Callable[[Function], tuple[float, float]], str]]:
         """Yield (training pairs, eval_fn, name). `eval_fn(solver)` gives (pixel_acc, pair_acc)."""
-        for name, _, found in self._generated():
-            found.reported_overlap(name)
-            yield found.train.listed(found.layout), functools.partial(_evaluate, name, found), name
+        for name, _, made in self._generated():
+            made.reported_overlap(name)
+            yield made.train.listed(made.layout), functools.partial(_evaluate, name, made), name
 
     def freeze(self, path: str | os.PathLike[str], name: str | None = None, version: int = 1) -> Path:
         """Write the collection as a protocol, and the pairs of your own functions in a folder beside it.
@@ -49,11 +49,11 @@ class TaskCollection:
         """
         target, model = Path(path), load_protocol("minireason-v1").document
         tasks, sources, files = [], {}, {}
-        for task, function, found in self._generated():
+        for task, function, made in self._generated():
             origin = {"function": task} if FUNCTIONS.get(task) is function else {"source": task}
-            tasks.append({"name": task, **origin, **layout_json(found.layout)})
+            tasks.append({"name": task, **origin, **layout_json(made.layout)})
             if "source" in origin:
-                content = pair_files.encode(found)
+                content = items.encode(made)
                 # Named by content, so that freezing again never breaks an earlier protocol or its runs.
                 file = f"{target.stem}.pairs/{task}-{sha256(content)[:8]}.json"
                 sources[task], files[file] = {"path": file, "sha256": sha256(content)}, content
@@ -72,7 +72,7 @@ class TaskCollection:
         protocol = parse_protocol(document, target)  # Refuses a name that is unsafe in a path.
         for file, content in files.items():
             write_atomic(target.parent / file, content)
-        return protocol.freeze(protocol, target).origin
+        return freeze(protocol, target).origin
 
     def _generated(self) -> Iterator[tuple[str, Function, items.Items]]:
         for i, function in enumerate(self.task_list):
@@ -83,7 +83,7 @@ class TaskCollection:
             yield name, function, items.generate(name, function, layout, self.seed, *sizes)
 
 
-def _evaluate(name: str, found: items.Items, solver: Function) -> tuple[float, float]:
+def _evaluate(name: str, made: items.Items, solver: Function) -> tuple[float, float]:
     predict = checked_predictor(solver, f"{name}: eval_fn was given")
-    predicted = applied(predict, found.test.inputs, found.layout, f"{name}: the solver, for test")
-    return accuracies(predicted == found.test.outputs)
+    predicted = applied(predict, made.test.inputs, made.layout, f"{name}: the solver, for test")
+    return accuracies(predicted == made.test.outputs)

@@ -64,11 +64,11 @@ def task(
     if shape is None:
         shape = 16 if template is None else np.array(template, object).shape
     given = form(shape, categories)
-    due = form(
+    output = form(
         given.shape if output_shape is None else output_shape,
         categories if output_categories is None else output_categories,
     )
-    layout = Layout(given, due, flat_template(template, given))
+    layout = Layout(given, output, flat_template(template, given))
 
     def declare(function: F) -> F:
         function.layout = layout  # type: ignore[attr-defined]
@@ -83,10 +83,10 @@ def form(shape: Any, categories: Any) -> Form:
         raise KbenchError(f"shape: {shape!r:.80} should be 1 to {MAX_AXES} lengths from 1 to {MAX_CELLS:,}.")
     if not is_whole(categories, 2, MAX_CATEGORIES):
         raise KbenchError(f"categories: {categories!r:.80} should be a number from 2 to {MAX_CATEGORIES:,}.")
-    found = Form(tuple(map(int, sides)), int(categories))
-    if found.cells > MAX_CELLS:
-        raise KbenchError(f"shape: {found.cells:,} cells are past the limit of {MAX_CELLS:,}.")
-    return found
+    checked = Form(tuple(map(int, sides)), int(categories))
+    if checked.cells > MAX_CELLS:
+        raise KbenchError(f"shape: {checked.cells:,} cells are past the limit of {MAX_CELLS:,}.")
+    return checked
 
 
 def flat_template(template: Any, of: Form) -> tuple[int | None, ...] | None:
@@ -118,14 +118,14 @@ def _nested(rows: list[Any]) -> Register:
     return tuple(map(_nested, rows)) if isinstance(rows[0], list) else tuple(rows)
 
 
-def checked_cells(returned: Any, due: Form, where: str) -> list[int]:
+def checked_cells(returned: Any, expected: Form, where: str) -> list[int]:
     """A register's cells, row by row. `where` names who returned it, and for which input."""
-    values = checked_array(returned, due.shape, where).ravel().tolist()
+    values: list[int] = checked_array(returned, expected.shape, where).ravel().tolist()
     for value in set(values):
-        if not 0 <= value < due.categories or value != int(value):
+        if not 0 <= value < expected.categories or value != int(value):
             raise KbenchError(
                 f"{where} returned the value {value}, where whole numbers from 0 to "
-                f"{due.categories - 1} are due."
+                f"{expected.categories - 1} are expected."
             )
     return values
 

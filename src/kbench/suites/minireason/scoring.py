@@ -9,7 +9,8 @@ import pyarrow as pa
 from kbench.core.errors import KbenchError
 from kbench.core.intervals import Outcomes
 from kbench.core.suite import Scores
-from kbench.suites.minireason import fitting, prompting
+from kbench.models.client import final_answer
+from kbench.suites.minireason import model
 from kbench.suites.minireason.items import Items
 
 SHOWN = 3  # Training pairs, and errors, that the summary keeps for the report.
@@ -25,11 +26,11 @@ def score(name: str, items: Items, outputs: pa.Table) -> Scores:
     test = items.test
     details: dict[str, Any] = {"test_inputs_seen_in_train": items.reported_overlap(name)}
     outcomes, tables = {}, {}
-    if outputs.column_names == prompting.OUTPUTS.names:
+    if outputs.column_names == model.ANSWERS.names:
         predicted = _parsed(name, items, outputs)
         outcomes["unparsed"] = Outcomes((predicted[:, 0] < 0).astype(np.float64))
         details["unparsed"] = int((predicted[:, 0] < 0).sum())
-    elif outputs.column_names == fitting.OUTPUTS.names and len(outputs):
+    elif outputs.column_names == model.FITS.names and len(outputs):
         *reports, last = outputs.to_pylist()
         predicted = _shaped(name, last["test"], test.outputs)
         if log := [_scored_report(name, items, i, row) for i, row in enumerate(reports, 1)]:
@@ -52,30 +53,28 @@ def score(name: str, items: Items, outputs: pa.Table) -> Scores:
 
 def _parsed(name: str, items: Items, outputs: pa.Table) -> np.ndarray:
     """int[S, cells], with -1 throughout for an answer that cannot be read, so that every cell is wrong."""
-    from kbench.models.client import final_answer
-
     if len(outputs) != len(items.test) or outputs["answer"].null_count:
         raise KbenchError(f"{name}: the stored answers are not one for each of {len(items.test)} inputs.")
     predicted = np.full(items.test.outputs.shape, -1)
     for i, row in enumerate(outputs.to_pylist()):
         answer = final_answer(row["answer"]) if row["strip_reasoning"] else row["answer"]
-        if (cells := prompting.parse_answer(answer, items.layout.output)) is not None:
+        if (cells := model.parse_answer(answer, items.layout.output)) is not None:
             predicted[i] = cells
     return predicted
 
 
-def _shaped(name: str, cells: list[int] | None, due: np.ndarray) -> np.ndarray:
-    if cells is None or len(cells) != due.size or None in cells:
-        raise KbenchError(f"{name}: the stored outputs do not hold the {due.size:,} cells that are due.")
-    return np.array(cells, np.int64).reshape(due.shape)
+def _shaped(name: str, cells: list[int] | None, expected: np.ndarray) -> np.ndarray:
+    if cells is None or len(cells) != expected.size or None in cells:
+        raise KbenchError(f"{name}: the stored outputs do not hold the {expected.size:,} expected cells.")
+    return np.array(cells, np.int64).reshape(expected.shape)
 
 
 def _scored_report(name: str, items: Items, step: int, row: dict[str, Any]) -> dict[str, float | None]:
     report = {"step": step, **json.loads(row["logged"])}
     for split, pairs in (("train", items.train), ("test", items.test)):
         if row[split]:
-            due = pairs.outputs[: fitting.PROBE]
-            right = _shaped(name, row[split], due) == due
+            expected = pairs.outputs[: model.PROBE]
+            right = _shaped(name, row[split], expected) == expected
             report[f"{split}_pixel_acc"], report[f"{split}_pair_acc"] = accuracies(right)
     return report
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from kbench.core.figures import Chart, Exhibit, Panel, Point, Series, Table
 from kbench.core.summary import Result
-from kbench.suites.mrcr.protocols import generates
+from kbench.suites.mrcr.protocol import generates
 from kbench.suites.mrcr.scoring import ANY_NEEDLE, ANY_REPLY
 
 _BINS = 10
@@ -41,7 +41,7 @@ def scores_by_length(results: Sequence[Result]) -> Iterator[Exhibit]:
             tops = sorted(
                 (task["tokens"][1], name) for name, task in tasks.items() if task["needles"] == needles
             )
-            if series := [found for result in members if (found := _series(result, tops)).points]:
+            if series := [own for result in members if (own := _series(result, tops)).points]:
                 levels = {"any needle": ANY_NEEDLE.get(needles, 1 / needles), "any reply": ANY_REPLY}
                 panels.append(
                     Panel(
@@ -147,6 +147,6 @@ def _histogram(
 
 
 def _distance(positions: Sequence[float]) -> float:
-    if not (n := len(positions)):
-        return 1.0
-    return float(np.abs(np.sort(positions) - (np.arange(n) + 0.5) / n).max() + 0.5 / n)
+    from scipy import stats
+
+    return float(stats.ks_1samp(positions, stats.uniform.cdf, method="asymp").statistic) if positions else 1.0

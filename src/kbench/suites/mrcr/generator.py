@@ -1,28 +1,38 @@
-"""Seeded transcripts. The work is linear in their length."""
+"""Seeded transcripts, of the grammar's texts or a user's own. The work is linear in their length."""
 
 import functools
 import logging
 import string
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
+from kbench.core.documents import read_json
 from kbench.core.errors import KbenchError, require
 from kbench.core.files import file_sha256
 from kbench.core.seeds import below, shuffled, stream
 from kbench.core.sources import source_path
 from kbench.core.suite import Job
-from kbench.suites.mrcr import prompts
 from kbench.suites.mrcr.grammar import Grammar, grammar
-from kbench.suites.mrcr.pools import Pool
-from kbench.suites.mrcr.questions import BYTES_PER_TOKEN
+from kbench.suites.mrcr.prompts import (
+    BYTES_PER_TOKEN,
+    END_OF_EXAMPLE,
+    MARKER_LENGTH,
+    STYLES,
+    Triplet,
+    last_request,
+    request,
+)
 
 _MARKER_CHARACTERS = string.ascii_letters + string.digits
 _BLOCK_TURNS, _USUAL_TURN_TOKENS = 1024, 100
+MAX_POOL_BYTES = 256 * 2**20
+MAX_NAME = 1000
+_LEVELS = ("format", "topic", "style")
 log = logging.getLogger(__name__)
-Ruler = Callable[[Sequence[str]], list[float]]  # Each text's tokens.
+TokenCounter = Callable[[Sequence[str]], list[float]]  # Each text's tokens.
 
 
 @dataclass(frozen=True)
@@ -30,7 +40,7 @@ class Group:
     """The needles of one triplet, in the order that they stand in the transcript."""
 
     marker: str
-    triplet: prompts.Triplet
+    triplet: Triplet
     texts: Sequence[str]
     turns: Sequence[int]
     ends: Sequence[float]  # Tokens from the start of the prompt to the end of each one's turn.
@@ -39,15 +49,78 @@ class Group:
 
 @dataclass(frozen=True)
 class Transcript:
-    head: str  # All of a prompt but its last request.
+    text: str  # All of a prompt but its last request.
     tokens: float
     groups: Sequence[Group]
+
+
+class Pool:
+    """A user's own texts, in place of the grammar: JSON that goes format, topic, style, list of texts."""
+
+    def __init__(self, path: Path) -> None:
+        texts: dict[Triplet, list[str]] = {}
+        worded: dict[str, Triplet] = {}
+        for names, replies in _leaves(read_json(path, MAX_POOL_BYTES), (), path):
+            triplet = (names[0].strip(), names[1].strip(), names[2].strip())
+            if request(triplet) in worded:
+                raise KbenchError(f"{_place(path, names)}: reads the same as {worded[request(triplet)]}.")
+            worded[request(triplet)] = triplet
+            texts[triplet] = replies
+        # Sorted, since JSON objects have no order.
+        self.names = tuple(tuple(sorted({triplet[level] for triplet in texts})) for level in range(3))
+        f, t, s = ({name: i for i, name in enumerate(names)} for names in self.names)
+        self._texts = {(f[key[0]], t[key[1]], s[key[2]]): texts[key] for key in sorted(texts)}
+
+    def triplets(self, texts: int) -> np.ndarray:
+        """int[triplets, 3]: those that have this many distinct texts."""
+        return np.array([key for key, own in self._texts.items() if len(own) >= texts], int).reshape(-1, 3)
+
+    def write(self, triplets: np.ndarray, each: int, bits: np.random.PCG64) -> list[str]:
+        """`each` distinct texts for every row of int[triplets, 3], one triplet after another."""
+        choices = (self._texts[tuple(triplet)] for triplet in triplets.tolist())
+        return [own[i] for own in choices for i in shuffled(bits, len(own))[:each]]
+
+
+def _leaves(node: object, names: tuple[str, ...], path: Path) -> Iterator[tuple[tuple[str, ...], list[str]]]:
+    if len(names) == len(_LEVELS):
+        if not isinstance(node, list):
+            raise KbenchError(f"{_place(path, names)}: a list of texts is expected.")
+        texts = (_checked(text, f"{_place(path, names)}, text {i}") for i, text in enumerate(node, 1))
+        yield names, list(dict.fromkeys(texts))
+        return
+    level = _LEVELS[len(names)]
+    if not isinstance(node, dict):
+        raise KbenchError(f"{_place(path, names)}: an object with a key for each {level} is expected.")
+    for name, child in node.items():
+        if "\n" in _checked(name, f"{_place(path, names)}, a {level}") or len(name) > MAX_NAME:
+            raise KbenchError(
+                f"{_place(path, (*names, name))}: a {level} is one line of up to {MAX_NAME:,} characters."
+            )
+        yield from _leaves(child, (*names, name), path)
+
+
+def _checked(text: object, place: str) -> str:
+    if not isinstance(text, str) or not text.strip():
+        raise KbenchError(f"{place}: is empty or not text.")
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise KbenchError(f"{place}: holds half of a surrogate pair.") from None
+    text = text.replace("\r\n", "\n").strip()
+    for reserved in ("\n\nUser: ", "User: Prepend ", END_OF_EXAMPLE):
+        if reserved in text:
+            raise KbenchError(f"{place}: holds {reserved!r}, which would read as part of the conversation.")
+    return text
+
+
+def _place(path: Path, names: tuple[str, ...]) -> str:
+    return f"{path}: {' > '.join(f'{name!r:.60}' for name in names) or 'top level'}"
 
 
 class Generator:
     def __init__(self, job: Job) -> None:
         self.job, self.needles = job, job.params["needles"]
-        self.style = prompts.STYLES[job.settings.get("style", "text")]
+        self.style = STYLES[job.settings.get("style", "text")]
         files = {
             n: source_path(job.protocol, n, job.data_dir)
             for n in ("pool", "tokenizer")
@@ -55,7 +128,7 @@ class Generator:
         }
         keys = {name: (path, file_sha256(path)) for name, path in files.items()}
         self.pool: Grammar | Pool = _pool(*keys["pool"]) if "pool" in keys else grammar()
-        self.measure: Ruler = _tokenizer(*keys["tokenizer"]) if "tokenizer" in keys else _by_bytes
+        self.measure: TokenCounter = _tokenizer(*keys["tokenizer"]) if "tokenizer" in keys else _by_bytes
         self.triplets = self.pool.triplets(self.needles)
         if len(self.triplets) <= job.params["groups"]:
             raise KbenchError(
@@ -70,8 +143,7 @@ class Generator:
         bits = stream(job.seed, "mrcr", job.task, number)
         order = self._neighbours_first(bits)
         markers = [
-            "".join(_MARKER_CHARACTERS[i] for i in row)
-            for row in below(bits, 62, (groups, prompts.MARKER_LENGTH))
+            "".join(_MARKER_CHARACTERS[i] for i in row) for row in below(bits, 62, (groups, MARKER_LENGTH))
         ]
         triplets = self._named(order[:groups])
         texts = self.pool.write(order[:groups], needles, bits)
@@ -80,9 +152,7 @@ class Generator:
 
         opening = self.style.opening()
         [lead] = self.measure([opening])
-        endings = [
-            self.style.ending(prompts.last_request(m, 1, t)) for m, t in zip(markers, triplets, strict=True)
-        ]
+        endings = [self.style.ending(last_request(m, 1, t)) for m, t in zip(markers, triplets, strict=True)]
         room = self._target(number) - lead - max(self.measure(endings)) - sum(sizes)
         self._distract(order[groups:], room, bits, turns, sizes)
 
@@ -111,7 +181,7 @@ class Generator:
     def _target(self, number: int) -> float:
         """Evenly from the middle of the range to seven eighths of it, which leaves room for an answer."""
         low, high = self.job.params["tokens"]
-        return low + (high - low) * (4 + 3 * (number + 0.5) / self.job.params["transcripts"]) / 8
+        return float(low + (high - low) * (4 + 3 * (number + 0.5) / self.job.params["transcripts"]) / 8)
 
     def _neighbours_first(self, bits: np.random.PCG64) -> np.ndarray:
         """The triplets in growing cubes about a random corner, so those in use differ by one part."""
@@ -138,12 +208,12 @@ class Generator:
         if len(turns) - needed > len(spare) * self.needles:
             _warn_of_repeats(self.job.protocol.sha256, self.job.task)
 
-    def _named(self, triplets: np.ndarray) -> list[prompts.Triplet]:
+    def _named(self, triplets: np.ndarray) -> list[Triplet]:
         formats, topics, styles = self.pool.names
         return [(formats[f], topics[t], styles[s]) for f, t, s in triplets.tolist()]
 
-    def _turns(self, triplets: Sequence[prompts.Triplet], texts: Sequence[str]) -> list[str]:
-        asked = [prompts.request(triplet) for triplet in triplets]
+    def _turns(self, triplets: Sequence[Triplet], texts: Sequence[str]) -> list[str]:
+        asked = [request(triplet) for triplet in triplets]
         return [self.style.turn(asked[i // self.needles], text) for i, text in enumerate(texts)]
 
 
@@ -157,7 +227,7 @@ def _pool(path: Path, sha256: str) -> Pool:
 
 
 @functools.lru_cache(maxsize=1)
-def _tokenizer(path: Path, sha256: str) -> Ruler:
+def _tokenizer(path: Path, sha256: str) -> TokenCounter:
     tokenizers = require("tokenizers", "hf")
     try:
         tokenizer = tokenizers.Tokenizer.from_str(path.read_text(encoding="utf-8-sig"))

@@ -1,18 +1,9 @@
-"""What a model must offer, and two that need no download."""
+"""The built-in models, which need no download."""
 
 import math
-import typing
 from collections import Counter
-from collections.abc import Sequence
 
 from kbench.models.options import whole
-
-
-class LanguageModel(typing.Protocol):
-    """With `count_tokens(text)` and `context_length` as well, over-long tasks are refused before any work."""
-
-    def loglikelihood(self, pairs: list[tuple[str, str]]) -> Sequence[float]:
-        """For each (context, continuation), the summed log-probability of the continuation."""
 
 
 class Constant:

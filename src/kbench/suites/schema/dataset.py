@@ -8,8 +8,15 @@ from typing import Any
 from kbench.core.errors import KbenchError, require
 from kbench.models.options import whole
 from kbench.models.tokens import Encoder
-from kbench.suites.schema.items import OPTIONS_KEY, parse_item, read_items
-from kbench.suites.schema.prompts import MAX_SHOTS, Style, draw_shots, questions
+from kbench.suites.schema.items import (
+    MAX_SHOTS,
+    OPTIONS_KEY,
+    Style,
+    draw_shots,
+    parse_item,
+    questions,
+    read_items,
+)
 
 
 class SchemaTaskDataset:

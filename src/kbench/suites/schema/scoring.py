@@ -7,7 +7,7 @@ import pyarrow as pa
 from kbench.core.errors import KbenchError
 from kbench.core.intervals import Outcomes
 from kbench.core.suite import Scores
-from kbench.suites.schema.prompts import Question
+from kbench.suites.schema.items import Question
 
 
 def credit(loglikelihoods: Sequence[float], gold: int) -> float:

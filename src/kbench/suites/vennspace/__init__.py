@@ -1,5 +1,5 @@
 """VennSpace: four geometric tests of a text embedder on labelled texts."""
 
-from kbench.suites.vennspace.embedder import Embedder
+from kbench.suites.vennspace.model import Embedder
 
 __all__ = ["Embedder"]

@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from kbench.models.client import MAX_DIMENSIONS
 from kbench.models.options import whole
-from kbench.suites.vennspace.vectors import MAX_DIMENSIONS
 
 _SIZES = (3, 4, 5)
 _MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)

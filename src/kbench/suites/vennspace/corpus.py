@@ -1,19 +1,26 @@
-"""A task's corpus: numbered rows of two splits, with dropped labels and duplicates taken out."""
+"""A task's corpus: two splits' rows from their files, less dropped labels and duplicates."""
 
 import functools
 import hashlib
 import json
+import re
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 
+from kbench.core.documents import read_json
 from kbench.core.errors import KbenchError, choices
+from kbench.core.tables import FORMATS, TableFile, checked_text
 
 SPLITS = ("train", "test")
 MAX_LABELS = 2000
+MAX_ROWS = 500_000
+MAX_FILE_BYTES = 2**30
+_WHOLE = re.compile(r"(-?\d+)\.0+")
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,7 +37,7 @@ class Split:
         return np.searchsorted(self.rows, rows)
 
     def labels_of(self, rows: np.ndarray) -> np.ndarray:
-        return self.labels[self.places(rows)]
+        return np.asarray(self.labels[self.places(rows)])
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,16 +67,60 @@ def text_key(text: str) -> str:
     return hashlib.sha256(" ".join(text.casefold().split()).encode()).hexdigest()
 
 
+def read_rows(path: Path, kind: str | None, split: str, columns: Sequence[str]) -> list[tuple[str, str]]:
+    """Each row's text, as it stands, and label. `columns` names those two. Empty rows are not rows."""
+    if not kind and path.suffix.lower() not in FORMATS:
+        raise KbenchError(f'{path}: its name ends in none of {", ".join(FORMATS)}. Give the task a "format".')
+    hint = 'The task\'s "text_column" and "label_column" set them.'
+    table = TableFile(path, columns, (), MAX_ROWS, MAX_FILE_BYTES, kind, hint)
+    rows = []
+    for place, cells in (
+        _clinc(path, split) if kind == "clinc" else ((r.place, r.cells.values()) for r in table)
+    ):
+        text, label = cells
+        try:
+            if not (_blank(text) and _blank(label)):
+                rows.append((checked_text(text, "the text"), _label(label)))
+        except KbenchError as error:
+            raise KbenchError(f"{path}: {place}: {error}") from None
+    if not rows:
+        raise KbenchError(f"{path}: there are no rows.")
+    return rows
+
+
+def _clinc(path: Path, split: str) -> list[tuple[str, Iterable[object]]]:
+    document = read_json(path)
+    try:
+        pairs = document[split] + document.get(f"oos_{split}", [])
+        return [(f"{split} row {row}", (text, label)) for row, (text, label) in enumerate(pairs)]
+    except (ValueError, TypeError, KeyError):
+        raise KbenchError(
+            f'{path}: not CLINC\'s format, a JSON object whose "{split}" lists [text, label].'
+        ) from None
+
+
+def _blank(cell: object) -> bool:
+    return cell is None or (isinstance(cell, str) and not cell.strip())
+
+
+def _label(cell: object) -> str:
+    if not isinstance(cell, str | int | float | None) or (isinstance(cell, float) and not cell.is_integer()):
+        raise KbenchError(f"the label {cell!r:.60} is not a string or a whole number.")
+    label = checked_text("" if cell is None else str(cell).strip(), "the label")
+    # pandas and spreadsheets may write the label 3 as 3.0.
+    return whole[1] if (whole := _WHOLE.fullmatch(label)) else label
+
+
 def build(
     rows: Mapping[str, Sequence[tuple[str, str]]], order: Sequence[str] | None, dropped: Collection[str]
 ) -> Corpus:
     """`rows` has each split's (text, label) pairs, and `order` numbers the labels."""
-    found = {label for split in SPLITS for _, label in rows[split]}
-    if unknown := sorted(set(dropped) - found):
+    present = {label for split in SPLITS for _, label in rows[split]}
+    if unknown := sorted(set(dropped) - present):
         raise KbenchError(
-            f"drop_labels: no row has the label {unknown[0]!r}. {choices(unknown[0], sorted(found))}"
+            f"drop_labels: no row has the label {unknown[0]!r}. {choices(unknown[0], sorted(present))}"
         )
-    numbers = _numbers(found - set(dropped), order)
+    numbers = _numbers(present - set(dropped), order)
     seen: set[str] = set()
     splits, out_of_scope = [], 0
     for split in SPLITS:

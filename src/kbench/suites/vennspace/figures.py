@@ -6,7 +6,7 @@ from typing import Any
 from kbench.core.documents import check_schema
 from kbench.core.figures import Chart, Exhibit, Panel, Series, Table
 from kbench.core.summary import Result
-from kbench.suites.vennspace.geometry import ALPHA
+from kbench.suites.vennspace.scoring import ALPHA
 from kbench.suites.vennspace.trials import LARGE_INTRUDERS, LARGE_MEMBERS, SMALL_MEMBERS
 
 SHOWN_CONFUSIONS = 5
@@ -64,7 +64,7 @@ def _panel(results: Sequence[Result], metric: str) -> Panel:
     series = [
         Series(result.label, points)
         for result in results
-        if (points := [found.point(found.task) for found in result.summary.metrics if found.name == metric])
+        if (points := [own.point(own.task) for own in result.summary.metrics if own.name == metric])
     ]
     return Panel(title, "Data set", axis, series, kind="dots", levels=levels)
 
@@ -72,7 +72,7 @@ def _panel(results: Sequence[Result], metric: str) -> Panel:
 def _confusions(result: Result, task: str) -> Sequence[Mapping[str, Any]]:
     details = result.summary.details.get(task, {})
     check_schema(details, _DETAILS, f"{result.label}: details.{task}")
-    return details.get("confusions", [])
+    return list(details.get("confusions", []))
 
 
 def _count(queries: float) -> float:

@@ -16,10 +16,10 @@ from kbench.core.files import file_sha256, sha256, write_atomic
 from kbench.core.protocol import Protocol
 from kbench.core.sources import local_path, pin_sources, source_path
 from kbench.core.suite import Job, Unit
-from kbench.suites.vennspace import corpus, protocols, readers, trial_table, trials
+from kbench.suites.vennspace import corpus, trials
 from kbench.suites.vennspace.corpus import SPLITS, Corpus
+from kbench.suites.vennspace.protocol import sizes_of
 from kbench.suites.vennspace.trials import SPLIT_OF, Trials
-from kbench.suites.vennspace.vectors import Texts
 
 UNIT_TEXTS = 512
 
@@ -53,13 +53,13 @@ class Items:
 
 
 def load(job: Job) -> Items:
-    loaded, seed, sizes = _corpus(job), _seed(job), protocols.sizes(job.settings)
+    loaded, seed, sizes = _corpus(job), _seed(job), sizes_of(job.settings)
     name = job.params.get("trials")
     # A run folder holds no trial table. Drawing again is safe wherever the items' digest is pinned.
     find = local_path if "data_sha256" in job.params else source_path
     if name and job.pinned and (path := find(job.protocol, name, job.data_dir)):
         shapes = trials.shapes(len(loaded.names), sizes, job.protocol.metrics)
-        return Items(loaded, trial_table.read(path, loaded, seed, shapes))
+        return Items(loaded, trials.read(path, loaded, seed, shapes))
     try:
         return Items(loaded, trials.draw(loaded, seed, sizes, job.protocol.metrics))
     except KbenchError as error:
@@ -69,7 +69,7 @@ def load(job: Job) -> Items:
 def units(items: Items, limit: int | None) -> list[Unit]:
     asked = items.asked(limit)
     blocks = (asked[start : start + UNIT_TEXTS] for start in range(0, len(asked), UNIT_TEXTS))
-    return [Unit(len(block), Texts(*zip(*block, strict=True))) for block in blocks]
+    return [Unit(len(block), block) for block in blocks]
 
 
 def manifests(job: Job) -> dict[str, pa.Table]:
@@ -89,7 +89,7 @@ def manifests(job: Job) -> dict[str, pa.Table]:
 
 def freeze(protocol: Protocol, target: Path, data_dir: Path | None) -> dict[str, Any]:
     bare = protocol.unpinned()
-    bare.document["settings"] = protocols.sizes(protocol.settings)
+    bare.document["settings"] = sizes_of(protocol.settings)
     # Only the corpora stay: the trial tables are made anew, and a removed task's files are not needed.
     used = {task[split] for task in bare.document["tasks"] for split in SPLITS}
     bare.document["sources"] = {name: source for name, source in bare.sources.items() if name in used}
@@ -100,7 +100,7 @@ def freeze(protocol: Protocol, target: Path, data_dir: Path | None) -> dict[str,
     for task in document["tasks"]:
         job = Job(draft, task["name"], draft.seed, data_dir=data_dir)
         items = load(job)
-        content = trial_table.encode(items.trials, items.corpus, _seed(job))
+        content = trials.encode(items.trials, items.corpus, _seed(job))
         # Named by content, so that freezing again never overwrites what an earlier version pins.
         file, name = f"{target.stem}.{job.task}.{sha256(content)[:8]}.parquet", f"{job.task}.trials"
         if name in used:
@@ -146,7 +146,7 @@ def _read_corpus(
     dropped: tuple[str, ...],
 ) -> Corpus:
     rows = {
-        split: readers.read_rows(path, kind, split, columns)
+        split: corpus.read_rows(path, kind, split, columns)
         for split, (path, _) in zip(SPLITS, files, strict=True)
     }
     try:

@@ -1,4 +1,4 @@
-"""From a task's stored vectors to outcomes, predictions and p-values."""
+"""The four tests, on the cosines of a task's stored vectors. Exact ties share their credit."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -9,14 +9,62 @@ import pyarrow as pa
 from kbench.core.errors import KbenchError
 from kbench.core.intervals import Outcomes
 from kbench.core.suite import Job, Scores
-from kbench.suites.vennspace import geometry, vectors
+from kbench.models.client import VECTOR, check_widths
+from kbench.suites.vennspace import model
 from kbench.suites.vennspace.corpus import Corpus
 from kbench.suites.vennspace.items import Items
-from kbench.suites.vennspace.trials import LARGE_INTRUDERS, LARGE_MEMBERS, Trials
+from kbench.suites.vennspace.trials import LARGE_INTRUDERS, LARGE_MEMBERS, POPULATION, Trials
 
+NEIGHBOUR = 5
+ALPHA = 0.05
+SLACK = 1e-12
 KEPT_CONFUSIONS = 20
 _BLOCK_CELLS = 2**20
 _Scored = tuple[Outcomes, pa.Table]
+
+
+def cosines(left: np.ndarray, right: np.ndarray) -> np.ndarray:
+    """float64[..., n, m] from float64[..., n, d] and [..., m, d] that hold stored float16 unit vectors.
+
+    A float16 is a multiple of 2⁻²⁴, and no partial sum of such a dot product reaches 2. All of them are
+    therefore exact in float64, whatever the order of adding: no BLAS or thread count can break a tie.
+    Dividing by the lengths afterwards is the second normalisation.
+    """
+    squares = np.einsum("...d,...d->...", left, left)
+    others = squares if right is left else np.einsum("...d,...d->...", right, right)
+    lengths = squares[..., :, None] * others[..., None, :]
+    products = left @ right.swapaxes(-1, -2)
+    products /= np.sqrt(lengths, out=lengths)
+    return np.asarray(products)
+
+
+def farthest_from_the_rest(similarity: np.ndarray) -> np.ndarray:
+    """bool[..., n] from cosines [..., n, n]: the rows farthest from the mean of the other rows.
+
+    Among unit vectors, that distance falls as the sum of a row's cosines rises.
+    """
+    sums = np.sort(similarity, axis=-1).sum(axis=-1)  # Sorted, so that a row's position cannot matter.
+    return np.asarray(sums == sums.min(axis=-1, keepdims=True))
+
+
+def flagged(similarity: np.ndarray) -> np.ndarray:
+    """float64[n] from cosines [n, n]: each row's share of the 10 places for the most isolated."""
+    others = similarity.copy()
+    np.fill_diagonal(others, -np.inf)
+    closeness = np.partition(others, -NEIGHBOUR, axis=1)[:, -NEIGHBOUR]
+    edge = np.sort(closeness)[LARGE_INTRUDERS - 1]
+    within, tied = closeness < edge, closeness == edge
+    return np.asarray(within + tied * ((LARGE_INTRUDERS - within.sum()) / tied.sum()))
+
+
+def shift_test(similarity: np.ndarray, signs: np.ndarray) -> tuple[float, float]:
+    """The statistic and its p-value, from cosines [96, 96] and bool[permutations, 96]."""
+    kernel = np.exp(similarity - 1)  # ‖x − y‖² = 2 − 2 cos
+    first = np.arange(2 * POPULATION) < POPULATION
+    weights = np.where(np.vstack([first, signs]), 1 / POPULATION, -1 / POPULATION)
+    statistics = (weights @ kernel * weights).sum(axis=1)
+    reached = np.count_nonzero(statistics[1:] >= statistics[0] - SLACK)
+    return float(statistics[0]), (1 + reached) / (1 + len(signs))
 
 
 class Space:
@@ -28,14 +76,14 @@ class Space:
         self.places[list(places)] = list(places.values())
 
     def __getitem__(self, rows: np.ndarray) -> np.ndarray:
-        return self.stored[self.places[rows]].astype(np.float64)
+        return np.asarray(self.stored[self.places[rows]].astype(np.float64))
 
     def similarities(self, sets: np.ndarray) -> Iterator[np.ndarray]:
         """The cosines within each set, in blocks of float64[sets, n, n]."""
         step = max(1, _BLOCK_CELLS // 8 // sets.shape[1] // self.stored.shape[1])
         for start in range(0, len(sets), step):
             block = self[sets[start : start + step]]
-            yield geometry.cosines(block, block)
+            yield cosines(block, block)
 
 
 def score(job: Job, items: Items, outputs: pa.Table) -> Scores:
@@ -62,11 +110,15 @@ def score(job: Job, items: Items, outputs: pa.Table) -> Scores:
 
 def _spaces(job: Job, items: Items, outputs: pa.Table) -> tuple[Space, Space]:
     asked = [(split, row) for split, row, _ in items.asked(job.limit)]
-    if outputs.column_names != ["split", "row", "vector"] or asked != list(
+    if outputs.column_names != model.OUTPUTS.names or asked != list(
         zip(outputs["split"].to_pylist(), outputs["row"].to_pylist(), strict=True)
     ):
         raise KbenchError(f"{job.task}: the stored outputs are not those of the task's {len(asked):,} texts.")
-    stored = vectors.stored(job.task, outputs)
+    blobs = outputs["vector"].to_pylist()
+    if not all(isinstance(blob, bytes) and blob and len(blob) % 2 == 0 for blob in blobs):
+        raise KbenchError(f"{job.task}: the stored outputs are not float16 vectors.")
+    check_widths(job.task, blobs)
+    stored = np.frombuffer(b"".join(blobs), VECTOR).reshape(len(blobs), -1)
     train, test = (
         Space(stored, {row: place for place, (split, row) in enumerate(asked) if split == name})
         for name in items.corpus.splits
@@ -82,7 +134,7 @@ def _nearest(
     known, step = train[references], max(64, _BLOCK_CELLS // len(references))
     mistakes, blocks = np.zeros((max(corpus.names) + 1,) * 2), []
     for start in range(0, len(queries), step):
-        similarity = geometry.cosines(test[queries[start : start + step]], known)
+        similarity = cosines(test[queries[start : start + step]], known)
         query, reference = np.nonzero(similarity == similarity.max(axis=1, keepdims=True))
         _, first, tied = np.unique(query, return_index=True, return_counts=True)
         truth, answer = truths[start + query], answers[reference]
@@ -113,7 +165,7 @@ def _commonest(corpus: Corpus, mistakes: np.ndarray) -> list[dict[str, Any]]:
 def _small(corpus: Corpus, sets: np.ndarray, train: Space) -> _Scored:
     labels, each = corpus.train.labels_of(sets), np.arange(len(sets))
     intruders = (labels[:, :, None] == labels[:, None, :]).sum(axis=2).argmin(axis=1)
-    picked = np.concatenate([geometry.farthest_from_the_rest(block) for block in train.similarities(sets)])
+    picked = np.concatenate([farthest_from_the_rest(block) for block in train.similarities(sets)])
     tied = picked.sum(axis=1)
     credit = picked[each, intruders] / tied
     table = {
@@ -126,7 +178,7 @@ def _small(corpus: Corpus, sets: np.ndarray, train: Space) -> _Scored:
 
 
 def _large(sets: np.ndarray, train: Space) -> _Scored:
-    shares = np.array([geometry.flagged(one) for block in train.similarities(sets) for one in block])
+    shares = np.array([flagged(one) for block in train.similarities(sets) for one in block])
     recall = np.sort(shares[:, LARGE_MEMBERS:], axis=1).sum(axis=1) / LARGE_INTRUDERS
     table = {
         "intruder_rows": sets[:, LARGE_MEMBERS:].tolist(),
@@ -138,8 +190,8 @@ def _large(sets: np.ndarray, train: Space) -> _Scored:
 
 def _shift(populations: np.ndarray, signs: np.ndarray, test: Space) -> _Scored:
     similarities = (one for block in test.similarities(populations) for one in block)
-    statistics, p_values = np.array(list(map(geometry.shift_test, similarities, signs))).T
-    alarms = p_values <= geometry.ALPHA
+    statistics, p_values = np.array(list(map(shift_test, similarities, signs))).T
+    alarms = p_values <= ALPHA
     # The statistic's last digits depend on the BLAS, and a stored table must come out the same again.
     table = {"statistic": statistics.round(9) + 0.0, "p_value": p_values, "alarm": alarms}
     return Outcomes(alarms.astype(np.float64)), pa.table(table)

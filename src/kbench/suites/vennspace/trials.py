@@ -1,10 +1,21 @@
-"""Drawing the trials. Each call of the generator is fixed by the published ones, so none may change."""
+"""Drawing the trials, and keeping them as a Parquet file.
+
+Each call of the generator is fixed by the published trials, so none may change. The file is needed since
+NumPy does not promise the same draws in every version.
+"""
 
 import hashlib
+import json
+import math
 from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 
+from kbench.core.documents import check_format
 from kbench.core.errors import KbenchError
 from kbench.suites.vennspace.corpus import Corpus, Split
 
@@ -28,21 +39,24 @@ SPLIT_OF = {
 }
 _DISCARDED_RESAMPLES = 2000
 _SHIFT_METRICS = ("null_alarm", "shift_detection")
+FORMAT_VERSION = 1
+_STAMP = b"kbench"
+_SCHEMA = pa.schema([("kind", pa.string()), ("rows", pa.list_(pa.int32())), ("signs", pa.list_(pa.bool_()))])
 
 
 def shapes(labels: int, sizes: Mapping[str, int], metrics: Collection[str]) -> dict[str, tuple[int, ...]]:
     """The kinds that these metrics need. `signs` is true where a permutation gives +1/48."""
-    due: dict[str, tuple[int, ...]] = {
+    needed: dict[str, tuple[int, ...]] = {
         "references": (labels * sizes["references_per_label"],),
         "queries": (labels * sizes["queries_per_label"],),
         "small": (sizes["small_sets"], SMALL_MEMBERS + 1),
     }
     if "membership_190plus10" in metrics:
-        due["large"] = (sizes["large_sets"], LARGE_MEMBERS + LARGE_INTRUDERS)
+        needed["large"] = (sizes["large_sets"], LARGE_MEMBERS + LARGE_INTRUDERS)
     if any(name in metrics for name in _SHIFT_METRICS):
-        due["shift_null"] = due["shift_shifted"] = (sizes["shift_trials"], 2 * POPULATION)
-        due["signs"] = (sizes["shift_trials"], sizes["permutations"], 2 * POPULATION)
-    return due
+        needed["shift_null"] = needed["shift_shifted"] = (sizes["shift_trials"], 2 * POPULATION)
+        needed["signs"] = (sizes["shift_trials"], sizes["permutations"], 2 * POPULATION)
+    return needed
 
 
 def digest(array: np.ndarray) -> str:
@@ -52,8 +66,8 @@ def digest(array: np.ndarray) -> str:
 def draw(corpus: Corpus, seed: int, sizes: Mapping[str, int], metrics: Collection[str]) -> Trials:
     """`seed` is the protocol's plus the task's index."""
     train, test = (_by_label(corpus, split) for split in (corpus.train, corpus.test))
-    due = shapes(len(train), sizes, metrics)
-    _check_rows(corpus, train, test, sizes, due)
+    needed = shapes(len(train), sizes, metrics)
+    _check_rows(corpus, train, test, sizes, needed)
     rng, labels = np.random.default_rng(seed), np.array(list(train))
     drawn: dict[str, list[np.ndarray]] = {"references": [], "queries": []}
     for label in train:
@@ -61,15 +75,15 @@ def draw(corpus: Corpus, seed: int, sizes: Mapping[str, int], metrics: Collectio
         drawn["queries"].append(rng.choice(test[label], sizes["queries_per_label"], replace=False))
     rng.integers(len(labels), size=(_DISCARDED_RESAMPLES, len(labels)))
     drawn["small"] = [_small_set(rng, labels, train) for _ in range(sizes["small_sets"])]
-    if "large" in due:
+    if "large" in needed:
         drawn["large"] = [_large_set(rng, labels, train) for _ in range(sizes["large_sets"])]
-    if "signs" in due:
+    if "signs" in needed:
         rng, trials = np.random.default_rng(seed + 100), range(sizes["shift_trials"])
         eligible = np.array([label for label in test if len(test[label]) >= SHIFT_ROWS])
         drawn["shift_null"] = [_populations(rng, eligible, test, SHARES) for _ in trials]
         drawn["shift_shifted"] = [_populations(rng, eligible, test, SHIFTED_SHARES) for _ in trials]
         drawn["signs"] = [_signs(seed + 100 + trial, sizes["permutations"]) for trial in trials]
-    return {kind: np.array(drawn[kind]).reshape(shape) for kind, shape in due.items()}
+    return {kind: np.array(drawn[kind]).reshape(shape) for kind, shape in needed.items()}
 
 
 def _by_label(corpus: Corpus, split: Split) -> ByLabel:
@@ -142,3 +156,52 @@ def _check_rows(
             f"{' and '.join(_SHIFT_METRICS)} need {len(SHARES)} labels with {SHIFT_ROWS} test rows each, but "
             f"{eligible} have that many. Add rows, or remove those metrics."
         )
+
+
+def encode(trials: Trials, corpus: Corpus, seed: int) -> bytes:
+    """A row for each trial. The references are one row, and so are the queries and a trial's signs."""
+    lines = [
+        {"kind": kind, "signs" if kind == "signs" else "rows": line.ravel().tolist()}
+        for kind, array in trials.items()
+        for line in np.atleast_2d(array)
+    ]
+    schema = _SCHEMA.with_metadata({_STAMP: json.dumps(_stamp(corpus, seed))})
+    sink = pa.BufferOutputStream()
+    pq.write_table(pa.Table.from_pylist(lines, schema), sink, compression="zstd", write_statistics=False)
+    return bytes(sink.getvalue())
+
+
+def read(path: Path, corpus: Corpus, seed: int, shapes: Mapping[str, tuple[int, ...]]) -> Trials:
+    try:
+        with pq.ParquetFile(path) as file:
+            stamp = json.loads(file.schema_arrow.metadata[_STAMP])
+            check_format(stamp, FORMAT_VERSION, path)
+            table = file.read(use_threads=False).combine_chunks()
+        if not table.schema.equals(_SCHEMA):
+            raise ValueError("its columns differ")
+        kinds = table["kind"].to_pylist()
+    except (OSError, ValueError, KeyError, TypeError, pa.ArrowException) as error:
+        raise KbenchError(f"{path}: not a table of trials ({error}). Run `kbench protocol freeze`.") from None
+    trials = {}
+    for kind, shape in shapes.items():
+        if stamp != _stamp(corpus, seed) or kind not in kinds:
+            break
+        lines = (
+            table["signs" if kind == "signs" else "rows"].chunk(0).slice(kinds.index(kind), kinds.count(kind))
+        )
+        values = lines.flatten().to_numpy(zero_copy_only=False)
+        if len(values) != math.prod(shape) or values.dtype.kind not in "bi":
+            break
+        if kind in SPLIT_OF and not np.isin(values, corpus.splits[SPLIT_OF[kind]].rows).all():
+            break
+        trials[kind] = values.reshape(shape)
+    else:
+        return trials
+    raise KbenchError(
+        f"{path}: these trials were drawn for another corpus, seed or settings. If you changed those, run "
+        "`kbench protocol freeze` on the protocol."
+    )
+
+
+def _stamp(corpus: Corpus, seed: int) -> dict[str, Any]:
+    return {"format_version": FORMAT_VERSION, "corpus_sha256": corpus.sha256, "seed": seed}

@@ -1,22 +1,25 @@
 import csv
 import io
+import json
 from pathlib import Path
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from kbench import KbenchError
-from kbench.suites.mrcr import csvfile
+from kbench.core import tables
 
 CELLS = st.text('",;\t\n é😀x\0', max_size=8)
 
 
-def read(content):
+def read(content, **limits):
     Path("file.csv").write_bytes(content.encode() if isinstance(content, str) else content)
-    file = csvfile.CsvFile(Path("file.csv"), [["a"], ["b"]])
+    file = tables.TableFile(Path("file.csv"), ["a", "b"], restore_line_ends=True, **limits)
     records = list(file)
-    assert [file.cells_at(r.offset, r.number) for r in records] == [r.cells for r in records]
+    assert [file.cells_at(r.offset) for r in records] == [r.cells for r in records]
     return [[record.cells["a"], record.cells["b"]] for record in records]
 
 
@@ -33,7 +36,9 @@ def test_the_reader_agrees_with_the_csv_module(rows, separator, quoting, line_en
         [["a", "x", "b"], *rows]
     )
     plain = list(csv.reader(io.StringIO(text.getvalue(), newline=""), delimiter=separator))[1:]
-    assert read(text.getvalue()) == [[a, b] for a, x, b in plain if (a + x + b).strip()]
+    assert read(text.getvalue() + f"1{separator}2{separator}3") == [
+        [a, b] for a, x, b in [*plain, "123"] if (a + x + b).strip()
+    ]
 
 
 @settings(max_examples=200, suppress_health_check=[HealthCheck.function_scoped_fixture])
@@ -42,7 +47,7 @@ def test_any_bytes_give_rows_or_a_message_naming_the_file(content):
     try:
         assert all(len(row) == 2 for row in read(b"a,b\n" + content))
     except KbenchError as error:
-        assert str(error).startswith("file.csv: row ")
+        assert str(error).startswith(("file.csv: row ", "file.csv: there are no rows"))
 
 
 @pytest.mark.parametrize("size", [131_073, 40_000_000])
@@ -65,9 +70,9 @@ def test_a_title_letter_case_and_empty_rows_change_nothing():
     ("content", "cause"),
     [
         ("", "is empty"),
-        ("a,c\n1,2\n", r"no `b` column. Its header is \['a', 'c'\]"),
-        ("a;c\n1;2\n", r"no `b` column"),
-        ("a,b,a\n1,2,3\n", "more than one `a`"),
+        ("a,c\n1,2\n", "row 1: no column 'b'. It has: a, c"),
+        ("a;c\n1;2\n", "no column 'b'"),
+        ("a,b,a\n1,2,3\n", "2 columns are named 'a'"),
         ('a,b\n1,2\n3,"four', "row 3 ends inside quotes. The file seems cut short"),
         ("a,b,c\n1,2,3\n4,5", "row 3 has 2 cells, but the header has 3. The file seems cut short"),
         ("a,b\n1,2,3\n", "row 2 has 3 cells"),
@@ -92,13 +97,28 @@ def test_a_last_cell_that_may_be_cut_gets_a_warning(caplog):
 
 @pytest.mark.parametrize("row", [f'1,"{"x" * 200}"', f"1,{'x' * 200}"], ids=["quoted", "plain"])
 def test_an_over_long_row_is_refused(monkeypatch, row):
-    monkeypatch.setattr(csvfile, "MAX_ROW_BYTES", 100)
+    monkeypatch.setattr(tables, "MAX_ROW_BYTES", 100)
     with pytest.raises(KbenchError, match="row 2 is past the limit of 100 bytes"):
         read(f"a,b\n{row}\n")
 
 
-def test_too_many_rows_are_refused(monkeypatch):
-    monkeypatch.setattr(csvfile, "MAX_ROWS", 2)
-    assert len(read("a,b\n" + "1,2\n" * 2)) == 2
-    with pytest.raises(KbenchError, match="limit of 2 rows"):
-        read("a,b\n" + "1,2\n" * 3)
+def test_too_many_rows_are_refused():
+    assert len(read("a,b\n" + "1,2\n" * 2, max_rows=2)) == 2
+    with pytest.raises(KbenchError, match="more rows than the limit of 2"):
+        read("a,b\n" + "1,2\n" * 3, max_rows=2)
+
+
+def test_rows_are_whole_across_the_windows_of_a_long_file():
+    rows = [[str(i), "x\n" * (i % 2000)] for i in range(1, 1500)]
+    assert read("a,b\n" + "".join(f'{a},"{b}"\n' for a, b in rows)) == rows
+
+
+@pytest.mark.parametrize("name", ["file.parquet", "file.jsonl"])
+def test_any_row_is_read_again_by_its_offset_in_any_order(name):
+    rows = [{"a": f"é{i}", "b": i} for i in range(7)]
+    pq.write_table(pa.Table.from_pylist(rows), "file.parquet", row_group_size=3)
+    lines = (json.dumps(row, ensure_ascii=False) for row in rows)
+    Path("file.jsonl").write_bytes("\r\n\n".join(lines).encode("utf-8-sig"))
+    file = tables.TableFile(Path(name), ["a", "b"])
+    offsets, order = [row.offset for row in file], [1, 2, 2, 6, 0, 4, 3]
+    assert [file.cells_at(offsets[i]) for i in order] == [rows[i] for i in order]

@@ -1,19 +1,15 @@
-"""MRCR's part of a protocol: each task names a CSV file, or says what to generate."""
-
-from __future__ import annotations
+"""MRCR's part of a protocol: each task names a file, or says what to generate."""
 
 import re
+from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from kbench.core.documents import between, record
 from kbench.core.errors import KbenchError, choices
-from kbench.suites.mrcr.csvfile import MAX_ROWS
+from kbench.core.protocol import Protocol
+from kbench.suites.mrcr.items import MAX_ROWS
 from kbench.suites.mrcr.prompts import ORDINALS, STYLES
-
-if TYPE_CHECKING:
-    from kbench.core.protocol import Protocol
-    from kbench.core.suite import Job
 
 MAX_TOKENS = 2**24
 METRICS = ("strict", "lenient")
@@ -46,20 +42,8 @@ def generates(protocol: Protocol) -> bool:
     return any("source" not in task for task in protocol.tasks.values())
 
 
-def default_budget(job: Job, answer_bytes: int) -> int:
-    """The protocol's, unless some right answer might not fit in it."""
-    return max(job.settings["max_tokens"], answer_bytes // 3)
-
-
-def flag(model: Any, name: str) -> bool:
-    value = getattr(model, name, False)
-    if isinstance(value, str):  # "False" would count as true.
-        raise KbenchError(f"{name} is {value!r:.40}. Write true or false, in lower case.")
-    return bool(value)
-
-
 def for_file(path: Path) -> dict[str, Any]:
-    """A protocol whose one task is this CSV file."""
+    """A protocol whose one task is this file."""
     task: dict[str, Any] = {"name": "file", "source": "file"}
     if named := re.search(r"_([1-8])needle_in_\((\d{1,7}),(\d{1,7})\)", path.name):  # As DeepMind's are.
         task |= {"needles": int(named[1]), "tokens": [int(named[2]), int(named[3])]}
@@ -79,7 +63,7 @@ def for_file(path: Path) -> dict[str, Any]:
     }
 
 
-def _problem(protocol: Protocol, task: Any) -> str | None:
+def _problem(protocol: Protocol, task: Mapping[str, Any]) -> str | None:
     if "tokens" in task and task["tokens"][0] >= task["tokens"][1]:
         return "`tokens` is the least length and then the greatest."
     if "source" in task:

@@ -1,6 +1,6 @@
-"""The code in which a program is written: what a cell's rule costs, given the rules before it.
+"""The prior over programs: what a cell's rule costs in bits, given the rules before it.
 
-Each choice is predicted by a mixture of habits, such as "as the neighbour did". All start with the same
+Each choice is predicted by a mixture of experts, such as "as the neighbour did". All start with the same
 weight, and each gains by its share in predicting a choice. So a regular program soon costs almost nothing
 a cell, and an irregular one little more than naming its cells outright.
 """
@@ -10,27 +10,27 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-START = 0.25  # A habit's first weight, counted in choices.
+START = 0.25  # An expert's first weight, counted in choices.
 RECENT = 8  # How many tables can be used again.
 
 
 @dataclass(frozen=True, eq=False)
 class Forecast:
-    shares: np.ndarray  # float[habits, choices], summing to 1 over both.
+    shares: np.ndarray  # float[experts, choices], summing to 1 over both.
 
     @classmethod
     def of(cls, votes: np.ndarray, weights: np.ndarray) -> "Forecast":
-        """A habit that has no votes yet takes no part."""
+        """An expert that has no votes yet takes no part."""
         totals = votes.sum(axis=1)
         weights = weights * (totals > 0)
         return cls(votes * (weights / (np.maximum(totals, 1e-9) * weights.sum()))[:, None])
 
     @functools.cached_property
     def bits(self) -> np.ndarray:
-        return -np.log2(np.maximum(self.shares.sum(axis=0), 1e-300))
+        return np.asarray(-np.log2(np.maximum(self.shares.sum(axis=0), 1e-300)))
 
     def credit(self, choice: int) -> np.ndarray:
-        return self.shares[:, choice] / self.shares[:, choice].sum()
+        return np.asarray(self.shares[:, choice] / self.shares[:, choice].sum())
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ class Place:
 
 
 @dataclass(frozen=True, eq=False)
-class TableHabits:
+class TablePrior:
     """Which table a cell uses: its neighbour's, that of two cells back, any earlier one, or a new one."""
 
     chosen: tuple[int, ...] = ()
@@ -70,12 +70,12 @@ class TableHabits:
     def recent(self) -> list[int]:
         return list(dict.fromkeys(reversed(self.chosen)))[:RECENT]
 
-    def after(self, table: int, forecast: Forecast) -> "TableHabits":
-        return TableHabits((*self.chosen, table), self.weights + forecast.credit(table) * bool(self.chosen))
+    def after(self, table: int, forecast: Forecast) -> "TablePrior":
+        return TablePrior((*self.chosen, table), self.weights + forecast.credit(table) * bool(self.chosen))
 
 
 @dataclass(frozen=True, eq=False)
-class WireHabits:
+class WirePrior:
     """Which input cell a slot of a rule reads, as a step from what the neighbour's slot read.
 
     The step is the last one again, the one before that, or any earlier one; or the cell is a near one,
@@ -102,12 +102,12 @@ class WireHabits:
         votes[5] = 1
         return Forecast.of(votes, self.weights)
 
-    def after(self, place: Place, wires: tuple[int, ...], forecasts: list[Forecast]) -> "WireHabits":
+    def after(self, place: Place, wires: tuple[int, ...], forecasts: list[Forecast]) -> "WirePrior":
         before, steps, reads, weights = self._before(place), list(self.steps), self.reads.copy(), self.weights
         for slot, cell in enumerate(wires):
             reads[cell] += 1
             if slot < len(before):
-                if steps[3 * place.axis + slot]:  # Until then, half the habits could not take part.
+                if steps[3 * place.axis + slot]:  # Until then, half the experts could not take part.
                     weights = weights + forecasts[slot].credit(cell)
                 steps[3 * place.axis + slot] += (cell - before[slot],)
         carried = (*self.wires, wires + before[len(wires) :])
@@ -121,4 +121,4 @@ class WireHabits:
 def _nearness(shape: tuple[int, ...], origin: int) -> np.ndarray:
     """Falls with the square of the distance, where each axis is a ring."""
     apart = np.abs(np.indices(shape).reshape(len(shape), -1).T - np.unravel_index(origin, shape))
-    return 1 / np.maximum(1, np.minimum(apart, np.array(shape) - apart).sum(axis=1)) ** 2
+    return np.asarray(1 / np.maximum(1, np.minimum(apart, np.array(shape) - apart).sum(axis=1)) ** 2)

@@ -11,9 +11,8 @@ from kbench.core.errors import KbenchError, choices
 from kbench.core.protocol import Protocol
 from kbench.core.sources import source_path
 from kbench.core.suite import Job
-from kbench.suites.minireason import items, pair_files
-from kbench.suites.minireason.functions import TWELVE
-from kbench.suites.minireason.plus_functions import PLUS
+from kbench.suites.minireason import items
+from kbench.suites.minireason.functions import PLUS, TWELVE
 from kbench.suites.minireason.registers import Form, Function, Layout, Register, flat_template, form
 
 # A protocol can name these and no other code.
@@ -47,8 +46,8 @@ TASK_SCHEMA = {
 
 
 def layout_of(task: Mapping[str, Any]) -> Layout:
-    given, due = (form(task[side]["shape"], task[side]["categories"]) for side in ("input", "output"))
-    return Layout(given, due, flat_template(task["input"].get("template"), given))
+    given, output = (form(task[side]["shape"], task[side]["categories"]) for side in ("input", "output"))
+    return Layout(given, output, flat_template(task["input"].get("template"), given))
 
 
 def layout_json(layout: Layout) -> dict[str, Any]:
@@ -80,7 +79,7 @@ def validate(protocol: Protocol) -> None:
 def items_of(job: Job) -> items.Items:
     layout, sizes = layout_of(job.params), _sizes(job.protocol)
     if "source" in job.params:
-        return pair_files.read(source_path(job.protocol, job.params["source"], job.data_dir), layout, *sizes)
+        return items.read(source_path(job.protocol, job.params["source"], job.data_dir), layout, *sizes)
     return items.generate(job.task, functools.partial(_built_in, job), layout, job.seed, *sizes)
 
 

@@ -1,16 +1,12 @@
 """VennSpace's part of a protocol."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from kbench.core.documents import record
 from kbench.core.errors import KbenchError, choices
+from kbench.core.protocol import Protocol
 from kbench.suites.vennspace.corpus import MAX_LABELS
-
-if TYPE_CHECKING:
-    from kbench.core.protocol import Protocol
 
 # The least, the default and the most. Under 19 permutations, p could never reach 0.05.
 _SIZES = {
@@ -44,7 +40,7 @@ TASK_SCHEMA = record(
 )
 
 
-def sizes(settings: Mapping[str, Any]) -> dict[str, int]:
+def sizes_of(settings: Mapping[str, Any]) -> dict[str, int]:
     return {name: settings.get(name, default) for name, (_, default, _) in _SIZES.items()}
 
 
