@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from kbench.core import sources
+from kbench.core import progress, sources
 from kbench.core.errors import KbenchError
 from kbench.core.protocol import Protocol
 from kbench.core.sources import cache_home, local_path, pin_sources, source_path
@@ -73,8 +73,8 @@ def test_a_source_is_downloaded_once(server, pin, mode):
 
 
 def test_a_long_download_reports_progress(server, monkeypatch, caplog):
-    monkeypatch.setattr(sources, "LINE_SECONDS", 0)
-    monkeypatch.setattr(sources, "log", logging.getLogger("watched"))
+    monkeypatch.setattr(progress, "LINE_SECONDS", 0)
+    monkeypatch.setattr(progress, "log", logging.getLogger("watched"))
     with caplog.at_level(logging.INFO, "watched"):
         source_path(protocol(url=server.url), "rows", None)
     assert "rows.csv: 0.1 of 0.3 MB downloaded" in caplog.text

@@ -81,6 +81,7 @@ def test_an_unwritable_cache_is_named(tmp_path):
 def test_another_way_of_grading_reuses_the_answers():
     source = """
 class Model:
+    fingerprint = "1"
     grading = ("strip_reasoning",)
 
     def __init__(self, strip_reasoning=False):

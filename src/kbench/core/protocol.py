@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import fnmatch
 import functools
+import json
 import logging
 from abc import ABC, abstractmethod
 from collections import Counter
@@ -298,7 +299,7 @@ def changed(protocol: Protocol, changes: Mapping[str, Any]) -> Protocol:
         for step in steps:
             node = node[_key(node, step, path, new=False)]
         node[_key(node, last, path, new=True)] = value
-    return parse_protocol(document, protocol.origin)
+    return parse_protocol(json.loads(json.dumps(document)), protocol.origin)
 
 
 def freeze(protocol: Protocol, target: Path, data_dir: Path | None = None) -> Protocol:

@@ -15,7 +15,7 @@ from kbench.leaderboard.compare import Checked
 from kbench.leaderboard.entry import Entry
 from kbench.leaderboard.layout import subfolders
 from kbench.leaderboard.trust import Trust, trust_of
-from kbench.models.options import with_paths
+from kbench.models.files import with_paths
 from kbench.runs.mismatches import json_mismatches, metric_mismatches, outcome_mismatches
 from kbench.runs.runner import Execution, Request, Runner
 from kbench.suites.base import suite_of
@@ -106,5 +106,5 @@ def _claims(summary: Summary) -> dict[str, object]:
     return {"model": model, "data_sha256": summary.data_sha256}
 
 
-def _refuse(path: str) -> None:
-    raise KbenchError(f"an option's value, {path!r}, names a file here. Work from another folder.")
+def _refuse(path: Path, option: str) -> None:
+    raise KbenchError(f"{option}: its value, {path.name!r}, names a file here. Work from another folder.")

@@ -27,7 +27,7 @@ _URL_OR_PATH = re.compile(
 def public_text(text: str) -> str:
     """Text without secrets, in which a path from outside the working folder is cut to its last part."""
     for name, value in os.environ.items():
-        if len(value) >= 8 and (is_secret(name) or name.upper().endswith(("_TOKEN", "_KEY"))):
+        if len(value) >= 8 and (is_secret(name, value) or name.upper().endswith(("_TOKEN", "_KEY"))):
             text = text.replace(value, HIDDEN)
     with suppress(RuntimeError):
         if len((home := Path.home()).parts) > 1:

@@ -34,7 +34,9 @@ class NoCache:
 
 
 class ModelCache:
-    def __init__(self, folder: Path, fingerprint: str) -> None:
+    def __init__(self, folder: Path, fingerprint: str, check: Callable[[], None] = lambda: None) -> None:
+        """`check` raises if the model is no longer the one that the fingerprint stands for."""
+        self.check = check
         self.path = folder / _FILE
         self.fingerprint = fingerprint
         self.counts: Counter[str] = Counter()
@@ -68,6 +70,7 @@ class ModelCache:
         return answers
 
     def _write(self, batch: list[tuple[bytes, bytes]]) -> None:
+        self.check()
         rows = [(key, answer, zlib.crc32(key + answer)) for key, answer in batch]
         self._transact(lambda db: db.executemany("INSERT OR REPLACE INTO answers VALUES (?, ?, ?)", rows))
 

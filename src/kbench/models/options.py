@@ -1,18 +1,33 @@
-"""A model's `-O` options: reading them, checking their values, and the files that they name."""
+"""A model's `-O` options: reading them as they were meant, and checking their values."""
 
 import inspect
 import json
 import os
+import re
 from collections.abc import Callable, Iterable, Mapping
 from numbers import Integral
-from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
-from kbench.core.documents import canonical_sha256
 from kbench.core.errors import KbenchError
-from kbench.core.files import file_sha256
 
 REQUIRED = inspect.Parameter.empty
+_MISSPELT = {"true": "true", "false": "false", "none": "null", "null": "null"}
+_SWITCHES = {*_MISSPELT, "yes", "no", "y", "n", "on", "off", "0", "1", ""}
+
+
+class Word(str):
+    """Text that was typed without quotes, and so may have been meant as something else."""
+
+
+class Decimal(float):
+    """A number with the text that it was typed as, since as a label 1.10 is not 1.1."""
+
+    text: str
+
+    def __new__(cls, text: str) -> Self:
+        number = super().__new__(cls, text)
+        number.text = str(text)
+        return number
 
 
 def parse_value(text: str) -> Any:
@@ -25,6 +40,30 @@ def parse_value(text: str) -> Any:
     return value
 
 
+def parse_option(text: str) -> Any:
+    """As `parse_value`, keeping what `as_meant` needs to know of how it was typed."""
+    value = parse_value(text)
+    return Word(text) if value is text else Decimal(text.strip()) if isinstance(value, float) else value
+
+
+def as_meant(name: str, value: object, parameter: inspect.Parameter | None) -> object:
+    """An option's value, given what the model declares of it. Text that would pass for true is refused."""
+    annotation, default = (parameter.annotation, parameter.default) if parameter else (REQUIRED, REQUIRED)
+    declared = {*re.findall(r"\w+", str(annotation)), type(default).__name__}
+    takes_text = bool(declared & {"str", "Literal", "Path"})
+    if isinstance(value, Decimal) and takes_text and not declared & {"float", "int"}:
+        return value if format_value(value) == value.text else value.text
+    if isinstance(value, str) and "bool" in declared and value.casefold() in _SWITCHES:
+        if "str" not in declared or value.casefold() in ("true", "false"):
+            flag(name, value)
+    elif isinstance(value, Word) and not takes_text and value.casefold() in _MISSPELT and not value.islower():
+        raise KbenchError(
+            f"{name}={value} would reach the model as text. Write {name}={_MISSPELT[value.casefold()]}, in "
+            f"lower case, or '{name}=\"{value}\"' for the text."
+        )
+    return value
+
+
 def parse_options(pairs: Iterable[str]) -> dict[str, Any]:
     options = {}
     for pair in pairs:
@@ -33,7 +72,7 @@ def parse_options(pairs: Iterable[str]) -> dict[str, Any]:
             raise KbenchError(f"{pair!r}: write it as KEY=VALUE.")
         if name in options:
             raise KbenchError(f"{name} is given twice.")
-        options[name] = parse_value(text)
+        options[name] = parse_option(text)
     return options
 
 
@@ -51,40 +90,15 @@ def as_json(options: Mapping[str, Any]) -> dict[str, Any]:
         raise KbenchError("Options must be JSON values or paths. Otherwise, pass a built model.") from None
 
 
+def parameters(factory: Callable[..., object]) -> dict[str, inspect.Parameter]:
+    """The options that a factory names."""
+    named = inspect.signature(factory).parameters.values()
+    return {p.name: p for p in named if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)}
+
+
 def defaults(factory: Callable[..., object]) -> dict[str, Any]:
-    """The options that a factory takes, with their defaults or `REQUIRED`."""
-    parameters = inspect.signature(factory).parameters.values()
-    return {p.name: p.default for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)}
-
-
-def with_strings(value: Any, replace: Callable[[str], Any]) -> Any:
-    if isinstance(value, dict):
-        return {name: with_strings(child, replace) for name, child in value.items()}
-    if isinstance(value, list):
-        return [with_strings(child, replace) for child in value]
-    return replace(value) if isinstance(value, str) else value
-
-
-def with_paths(value: Any, replace: Callable[[str], Any]) -> Any:
-    """A JSON value with each string that names a file or folder replaced."""
-
-    def is_path(text: str) -> bool:
-        # A separator such as "/" or "." is text, though a folder has that name. Path.exists can raise.
-        return bool(text.strip("./\\")) and os.path.exists(text)  # noqa: PTH110
-
-    return with_strings(value, lambda text: replace(text) if is_path(text) else text)
-
-
-def files_under(path: Path) -> dict[str, Path]:
-    """A folder's files by relative name, less hidden ones and byte code. A file is its own ""."""
-    if not path.is_dir():
-        return {"": path} if path.is_file() else {}
-    named = ((file.relative_to(path), file) for file in path.rglob("*") if file.is_file())
-    return {n.as_posix(): f for n, f in named if not any(p.startswith((".", "__pycache__")) for p in n.parts)}
-
-
-def content_sha256(path: Path) -> str:
-    return canonical_sha256({name: file_sha256(file) for name, file in files_under(path).items()})
+    """The default of each of `parameters`, or `REQUIRED`."""
+    return {name: parameter.default for name, parameter in parameters(factory).items()}
 
 
 def flag(name: str, value: Any) -> bool:

@@ -4,16 +4,19 @@ import copy
 import functools
 import inspect
 import re
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from kbench.core.errors import KbenchError, choices
+from kbench.core.files import source_sha256
 from kbench.core.suite import Lifetime
 from kbench.models import backends, user_code
 from kbench.models.client import Client
-from kbench.models.options import REQUIRED, as_json, defaults
+from kbench.models.files import Snapshot, with_paths
+from kbench.models.options import REQUIRED, as_json, as_meant, parameters
 
 
 class ModelRules:
@@ -53,7 +56,24 @@ class Recipe:
         if self.kind == "backend":
             backend, _, model_id = self.spec.partition(":")
             return functools.partial(backends.named(backend), model_id)
-        return self.code.load() if self.code else self.live
+        with without_exit():
+            return self.code.load() if self.code else self.live
+
+    @functools.cached_property
+    def snapshot(self) -> Snapshot:
+        """The files behind the model's fingerprint, as they were when it was taken."""
+        return Snapshot()
+
+    @functools.cached_property
+    def code_digests(self) -> dict[str, str] | None:
+        """The user's own source files. Taken once, after the model is built and has done its imports."""
+        if not self.code:
+            return None
+        imported = self.code.imported()
+        for path in imported.values():
+            self.snapshot.add(path, "The model imports it.")
+        sources = {name: path.read_bytes() for name, path in imported.items()} | {**self.code.sources}
+        return {name: source_sha256(sources[name]) for name in sorted(sources)}
 
     @property
     def model_id(self) -> str | None:
@@ -66,22 +86,32 @@ class Recipe:
         return inspect.isclass(self.target) or (callable(self.target) and not ready)
 
     @property
-    def defaults(self) -> dict[str, Any]:
-        """The options that the model names, with their defaults or `REQUIRED`."""
+    def parameters(self) -> dict[str, inspect.Parameter]:
+        """The options that the model names."""
         if self.kind == "backend":
-            return backend_defaults(self.target.func)
-        return defaults(self.target) if self.is_factory else {}
+            return backend_parameters(self.target.func)
+        return parameters(self.target) if self.is_factory else {}
+
+    @property
+    def defaults(self) -> dict[str, Any]:
+        return {name: parameter.default for name, parameter in self.parameters.items()}
+
+    def with_files(self, options: Mapping[str, Any], replace: Callable[[Path, str], Any]) -> dict[str, Any]:
+        """As `with_paths`, but for the options that the model lists as text."""
+        texts = getattr(self.target, "text_options", ())
+        return {**options, **with_paths({k: v for k, v in options.items() if k not in texts}, replace)}
 
     def takes(self, option: str) -> bool:
         if self.kind == "backend":
             return option in self.defaults or bool(self.target.func.open_options)
-        parameters = inspect.signature(self.target).parameters.values() if self.is_factory else ()
-        return option in self.defaults or any(p.kind is p.VAR_KEYWORD for p in parameters)
+        named = inspect.signature(self.target).parameters.values() if self.is_factory else ()
+        return option in self.defaults or any(p.kind is p.VAR_KEYWORD for p in named)
 
     def build(self) -> Client:
         if self.is_factory:
             self._check_options()
-            client = Client(self.target(**copy.deepcopy(self.options)))
+            with without_exit(), self.code.watching_imports() if self.code else nullcontext():
+                client = Client(self.target(**copy.deepcopy(self.options)))
         elif self.options:
             raise KbenchError(f"{self.spec} is already built, so it takes no options.")
         else:
@@ -107,14 +137,35 @@ class Recipe:
         return {name: value for name, value in vars(self).items() if name != "target"}
 
 
-def backend_defaults(backend: type[backends.Backend]) -> dict[str, Any]:
+@contextmanager
+def without_exit() -> Iterator[None]:
+    """Around a model's code, whose exit status, often 0, would pass for the run's."""
+    try:
+        yield
+    except SystemExit as error:
+        raise KbenchError(
+            f"The model called sys.exit({error.code!r:.200}), so the work is unfinished."
+        ) from error
+
+
+def backend_parameters(backend: type[backends.Backend]) -> dict[str, inspect.Parameter]:
     """A back end's own options, and those that it hands on to the classes that it builds on."""
-    options = {name: value for base in backend.__mro__[:-1] for name, value in defaults(base).items()}
+    options = {name: value for base in backend.__mro__[:-1] for name, value in parameters(base).items()}
     return {name: value for name, value in options.items() if name != "model_id"}
 
 
+def backend_defaults(backend: type[backends.Backend]) -> dict[str, Any]:
+    return {name: parameter.default for name, parameter in backend_parameters(backend).items()}
+
+
 def recipe_for(suite: ModelRules, model: object, options: Mapping[str, Any]) -> Recipe:
-    options = as_json(options)
+    recipe = _named(suite, model, settled := as_json(options))
+    # Filled in place, since a second recipe would run the model's file a second time.
+    settled |= as_json({k: as_meant(k, v, recipe.parameters.get(k)) for k, v in options.items()})
+    return recipe
+
+
+def _named(suite: ModelRules, model: object, options: Mapping[str, Any]) -> Recipe:
     model = suite.default_model if model is None else model
     if not isinstance(model, str):
         return Recipe(suite, "live", getattr(model, "__name__", type(model).__name__), options, live=model)

@@ -21,8 +21,8 @@ from kbench.core.protocol import MAX_SEED
 from kbench.core.redaction import HIDDEN
 from kbench.core.suite import Check, Job, Scores
 from kbench.models.client import Client
-from kbench.models.identity import identify
-from kbench.models.spec import Recipe, recipe_for
+from kbench.models.identity import files_hint, identify
+from kbench.models.spec import Recipe, recipe_for, without_exit
 from kbench.runs.finished import AUDIT, FinishedRun
 from kbench.runs.folder import SUMMARY
 from kbench.runs.runner import Execution
@@ -52,6 +52,7 @@ class Audit:
         return {"format_version": FORMAT_VERSION, "passed": self.passed, **asdict(self), "checks": checks}
 
 
+@without_exit()
 def audit(
     path: Path,
     execution: Execution,
@@ -246,6 +247,7 @@ def _rebuild(
         raise KbenchError(
             f"{where}: {spec} is no longer the model of this run: its code, options or files differ. Restore "
             "them, name their new places with --model and -O, or run it again and audit that."
+            + files_hint(recipe, client)
         )
     return recipe, client
 

@@ -16,8 +16,8 @@ import cloudpickle
 
 from kbench.core.errors import KbenchError, require
 from kbench.core.provenance import code_sha256
+from kbench.models.files import content_sha256, files_under, with_paths, with_texts
 from kbench.models.identity import identify
-from kbench.models.options import content_sha256, files_under, with_paths, with_strings
 from kbench.models.spec import Recipe
 from kbench.runs.workers import Batch, Output, Worker
 
@@ -60,7 +60,7 @@ class PackedRecipe:
     def unpack(self, scratch: Path) -> Recipe:
         """The recipe, pointing at this machine's copies of its files."""
         places = {text: str(file.place(scratch)) for text, file in self.named.items()}
-        recipe = replace(self.recipe, options=with_strings(self.recipe.options, lambda s: places.get(s, s)))
+        recipe = replace(self.recipe, options=with_texts(self.recipe.options, lambda s, _: places.get(s, s)))
         if recipe.model_id in places:
             recipe = replace(recipe, spec=recipe.spec.removesuffix(recipe.model_id) + places[recipe.model_id])
         # On a shared disk the code stays where it is, beside any data that it reads.
@@ -73,9 +73,14 @@ class PackedRecipe:
 
 
 def pack(recipe: Recipe) -> PackedRecipe:
-    texts: list[str] = []
-    with_paths([recipe.model_id, recipe.options], texts.append)
-    return PackedRecipe(recipe, {text: _named(Path(text).absolute()) for text in texts})
+    named: dict[str, NamedFile] = {}
+
+    def packed(path: Path, option: str) -> str:
+        named[str(path)] = _named(path)
+        return str(path)
+
+    spec = recipe.spec.removesuffix(recipe.model_id or "") + (with_paths(recipe.model_id, packed) or "")
+    return PackedRecipe(replace(recipe, spec=spec, options=recipe.with_files(recipe.options, packed)), named)
 
 
 def _named(path: Path) -> NamedFile:

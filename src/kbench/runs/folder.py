@@ -21,6 +21,7 @@ from kbench.runs.scoring import encode, parse_outcomes, read_table
 FORMAT_VERSION = 1
 IDENTITY, PROTOCOL, ENVIRONMENT = "identity.json", "protocol.json", "environment.json"
 SUMMARY, SUMS = "summary.json", "SHA256SUMS"
+OWN_CACHE = ".cache"  # The answers of an unfinished run that no other run may use.
 STAMP = b"kbench"
 log = logging.getLogger(__name__)
 
@@ -34,7 +35,7 @@ def stamp_of(unit_file: Path) -> dict[str, Any]:
 class RunFolder:
     path: Path
 
-    def check_owner(self, identity: Mapping[str, Any]) -> None:
+    def check_owner(self, identity: Mapping[str, Any], model_hint: str = "") -> None:
         """Refuse a folder that holds another run's work, or someone's files under kbench's names."""
         if not (self.path / IDENTITY).is_file():
             ours = (PROTOCOL, ENVIRONMENT, SUMMARY, SUMS, "outputs", "outcomes", "tables")
@@ -49,15 +50,18 @@ class RunFolder:
         # A run that failed before its first unit leaves nothing to protect.
         if differing and ((self.path / SUMMARY).exists() or any(self.path.glob("outputs/*/*.parquet"))):
             what = " and ".join(key.removesuffix("_sha256").replace("_", " ") for key in differing)
-            raise KbenchError(f"{self.path} holds a run that differs in {what}. Choose another --output.")
+            hint = model_hint if "model_fingerprint" in differing else ""
+            raise KbenchError(
+                f"{self.path} holds a run that differs in {what}. Choose another --output.{hint}"
+            )
 
     @contextmanager
-    def owned(self, identity: Mapping[str, Any]) -> Iterator[None]:
+    def owned(self, identity: Mapping[str, Any], model_hint: str = "") -> Iterator[None]:
         import filelock
 
         lock = filelock.FileLock(self.path / ".lock", timeout=0)
         try:
-            self.check_owner(identity)
+            self.check_owner(identity, model_hint)
             self.path.mkdir(parents=True, exist_ok=True)
             lock.acquire()
         except filelock.Timeout:
@@ -69,7 +73,7 @@ class RunFolder:
                 f"{self.path}: cannot write: {error.strerror}. Choose another --output."
             ) from None
         try:
-            self.check_owner(identity)
+            self.check_owner(identity, model_hint)
             for leftover in self.path.rglob(f".*{PARTIAL}"):
                 leftover.unlink()
             write_json(self.path / IDENTITY, {"format_version": FORMAT_VERSION, **identity})

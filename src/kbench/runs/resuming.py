@@ -10,8 +10,10 @@ import pyarrow as pa
 
 from kbench.core.errors import KbenchError
 from kbench.core.files import file_sha256
+from kbench.core.sources import local_path
 from kbench.core.suite import Job, Plan, Unit
 from kbench.core.summary import Summary, read_summary
+from kbench.models.files import with_texts
 from kbench.runs.folder import ENVIRONMENT, PROTOCOL, SUMMARY, SUMS, RunFolder, stamp_of
 from kbench.runs.scoring import checked_plan
 
@@ -67,6 +69,17 @@ def earlier_run(folder: RunFolder) -> Earlier:
         return Earlier(summary)
     tasks = [task for task in summary.tasks if intact(task)]
     return Earlier(summary, tasks, tasks == summary.tasks and unchanged(PROTOCOL) and unchanged(ENVIRONMENT))
+
+
+def check_data(job: Job, folder: RunFolder) -> None:
+    """Refuse a finished task whose data has changed since."""
+    named: set[str] = set()
+    with_texts([job.params, job.settings], lambda text, _: named.add(text))
+    sources = {name: source for name, source in job.protocol.sources.items() if name in named}
+    for name in sources:
+        local_path(job.protocol, name, job.data_dir)
+    if "data_sha256" not in job.params or any("sha256" not in source for source in sources.values()):
+        open_task(job, folder, mend=False)
 
 
 def open_task(job: Job, folder: RunFolder, mend: bool, whole: bool = False) -> OpenTask:

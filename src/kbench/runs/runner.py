@@ -3,6 +3,7 @@
 import logging
 import re
 import shlex
+import shutil
 import uuid
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -22,11 +23,11 @@ from kbench.core.provenance import code_sha256
 from kbench.core.suite import Job, Scores
 from kbench.core.summary import Deviations, ModelRecord, Summary
 from kbench.models.client import Client
-from kbench.models.identity import cache_key, identify, model_provenance
+from kbench.models.identity import cache_key, files_hint, identify, model_provenance, own_fingerprint
 from kbench.models.options import format_value
-from kbench.models.spec import Recipe, recipe_for
-from kbench.runs.folder import ENVIRONMENT, PROTOCOL, RunFolder, stamp_of
-from kbench.runs.resuming import Earlier, OpenTask, earlier_run, open_task
+from kbench.models.spec import Recipe, recipe_for, without_exit
+from kbench.runs.folder import ENVIRONMENT, OWN_CACHE, PROTOCOL, RunFolder, stamp_of
+from kbench.runs.resuming import Earlier, OpenTask, check_data, earlier_run, open_task
 from kbench.runs.scoring import compute_metrics, encode, mark_stored, outcomes_table, read_table, score_task
 from kbench.runs.workers import Batch, Executor, InProcess, LocalPool, Output, Worker, batches, collect, cores
 from kbench.suites.base import suite_of
@@ -44,6 +45,7 @@ class Execution:
     data_dir: Path | None = None
     cache: Path | bool = True
     progress: bool = True
+    trust_cache: bool = False  # Reuse earlier runs' answers for a model that gives no fingerprint.
 
     def __post_init__(self) -> None:
         for flag, count in (("--workers", self.workers), ("--batch-size", self.batch_size)):
@@ -52,14 +54,25 @@ class Execution:
         if self.workers and self.scheduler:
             raise KbenchError("Give --workers or --scheduler, not both: a cluster has its own workers.")
 
-    def worker(self, recipe: Recipe, client: Client, record: ModelRecord, jobs: Sequence[Job]) -> Worker:
-        """A worker for these jobs, which has yet to build its own model."""
-        return Worker(
-            recipe,
-            cache_key(recipe, client, record) if self.cache else None,
-            self.cache if isinstance(self.cache, Path) else None,
-            jobs if recipe.suite.lifetime(client) == "curriculum" else (),
-        )
+    def worker(
+        self,
+        recipe: Recipe,
+        client: Client,
+        record: ModelRecord,
+        jobs: Sequence[Job],
+        own_cache: Path | None = None,
+    ) -> Worker:
+        """A worker for these jobs, which has yet to build its own model.
+
+        kbench cannot know all that a user's code reads. Unless it gives a fingerprint, its answers are
+        kept only in `own_cache`, which serves one run.
+        """
+        key, own = cache_key(recipe, client, record) if self.cache else None, own_fingerprint(client)
+        folder = self.cache if isinstance(self.cache, Path) else None
+        if own is None and not self.trust_cache:
+            key, folder = key if own_cache else None, own_cache
+        curriculum = jobs if recipe.suite.lifetime(client) == "curriculum" else ()
+        return Worker(recipe, key, folder, curriculum, own_fingerprint=own)
 
 
 @dataclass(frozen=True)
@@ -121,7 +134,9 @@ class Runner:
         self.tasks = self.protocol.select(request.tasks)
         self.recipe = recipe_for(self.suite, request.model, request.options)
         self.client = self.recipe.build()
-        self.record = identify(self.recipe, self.client)
+        with without_exit():
+            self.record = identify(self.recipe, self.client)
+        self.hint = files_hint(self.recipe, self.client)
         self.curriculum = self.suite.lifetime(self.client) == "curriculum"
         # Training may not repeat exactly, so all of a task's outputs must come from one training.
         self.trained = self.suite.learns(self.client) and self.suite.lifetime(self.client) != "run"
@@ -139,12 +154,13 @@ class Runner:
         name = f"{slug}-{canonical_sha256(self.identity)[:8]}"
         self.folder = RunFolder(output or root / self.protocol.id / name)
 
+    @without_exit()
     def dry_run(self) -> Forecast:
-        self.folder.check_owner(self.identity)
+        self.folder.check_owner(self.identity, self.hint)
         return _forecast(self._open_tasks(earlier_run(self.folder), mend=False))
 
     def execute(self) -> Summary:
-        with self.folder.owned(self.identity):
+        with self.folder.owned(self.identity, self.hint), without_exit():
             earlier = earlier_run(self.folder)
             tasks = self._open_tasks(earlier, mend=True)
             if earlier.summary and earlier.sealed and not tasks:
@@ -159,6 +175,7 @@ class Runner:
             origins = {**environment, "model": model_provenance(self.recipe, self.client), **self.code}
             summary = _summarise(self.request, self.record, self.folder, scored, earlier.summary, origins)
             self.folder.seal(summary)
+            shutil.rmtree(self.folder.path / OWN_CACHE, ignore_errors=True)
             return summary
 
     def _job(self, task: str) -> Job:
@@ -172,8 +189,8 @@ class Runner:
         for job in (self._job(name) for name in self.protocol.tasks if name in wanted):
             if job.task not in earlier.intact:
                 tasks.append(open_task(job, self.folder, mend, whole=self.trained))
-            elif job.task in self.tasks and "data_sha256" not in job.params:
-                open_task(job, self.folder, mend)  # Unpinned data may have changed under a finished task.
+            elif job.task in self.tasks:
+                check_data(job, self.folder)
         if asked := [(task.job, task.plan) for task in tasks if task.missing]:
             self.suite.preflight(asked, self.client)
         return tasks
@@ -204,7 +221,10 @@ class Runner:
 
     def _executor(self, units: int) -> Executor[list[Output]]:
         execution = self.execution
-        worker = execution.worker(self.recipe, self.client, self.record, [*map(self._job, self.tasks)])
+        own_cache = None if execution.scheduler else self.folder.path.absolute() / OWN_CACHE
+        worker = execution.worker(
+            self.recipe, self.client, self.record, [*map(self._job, self.tasks)], own_cache
+        )
         if execution.scheduler and units:
             from kbench.runs.cluster import Cluster
 

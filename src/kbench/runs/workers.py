@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import json
 import logging
+import multiprocessing
 import os
 import signal
 import threading
@@ -25,7 +26,8 @@ from kbench.core.sources import cache_home
 from kbench.core.suite import Job, Unit
 from kbench.models.cache import ModelCache
 from kbench.models.client import Client
-from kbench.models.spec import Recipe
+from kbench.models.identity import own_fingerprint
+from kbench.models.spec import Recipe, without_exit
 from kbench.runs.folder import STAMP
 from kbench.runs.scoring import encode
 from kbench.suites.base import Trains, suite_of
@@ -63,20 +65,21 @@ class Worker:
     curriculum: Sequence[Job] = ()
     client: Client | None = None
     prepared: list[str] = field(default_factory=list)
+    own_fingerprint: str | None = None  # What each model that is built must say of itself.
 
     def __call__(self, batch: Batch) -> list[Output]:
-        try:
+        with without_exit():
             return [self._ask(batch, index, self.client_for(batch.job)) for index in batch.units]
-        except SystemExit as error:  # Its status, often 0, would pass for the run's.
-            raise RuntimeError("The model called sys.exit.") from error
 
     def _ask(self, batch: Batch, index: int, client: Client) -> Output:
         job, unit, suite = batch.job, batch.units[index], suite_of(batch.job.protocol)
         if self.fingerprint:
-            client = Client(client.model, ModelCache(self.cache_dir or cache_home(), self.fingerprint))
+            cache = ModelCache(self.cache_dir or cache_home(), self.fingerprint, self.recipe.snapshot.check)
+            client = Client(client.model, cache)
         # The code is hashed first, since a checkout may change during a long run.
         code, before = code_sha256(), client.usage
         outputs = suite.ask(job, unit, client)
+        self.recipe.snapshot.check()
         usage = {**client.cache.counts, **(client.usage - before)}
         stamp = {"code_sha256": code, "plan": batch.plan, "usage": usage}
         outputs = outputs.replace_schema_metadata({STAMP: json.dumps(stamp)})
@@ -90,6 +93,11 @@ class Worker:
         if self.client is None or (self.prepared and suite.lifetime(self.client) == "task"):
             self.client = None  # Freed first, since two may not fit.
             self.client = self.recipe.build()
+            if self.own_fingerprint not in (None, own_fingerprint(self.client)):
+                raise KbenchError(
+                    f"The model's fingerprint changed during the run, before {job.task}. Restore what it "
+                    "reads and run the same command to resume, or start anew with another --output."
+                )
         # A curriculum that resumes is first trained again on the tasks that it has finished.
         tasks = [step.task for step in self.curriculum]
         for step in self.curriculum[len(self.prepared) : tasks.index(job.task) + 1] if tasks else [job]:
@@ -215,6 +223,7 @@ def _install(work: Callable[[Batch], object], parent: int) -> None:
     global _work
     _work = work
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent decides.
+    multiprocessing.set_start_method(None, force=True)  # A DataLoader's workers cannot use loky's.
     os.dup2(2, 1)  # What a model prints is not a result.
     threading.Thread(target=_exit_with, args=(parent,), daemon=True).start()
 
