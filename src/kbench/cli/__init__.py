@@ -1,5 +1,6 @@
 """The `kbench` command. Each module here, but for `flags`, holds one subcommand as `command`."""
 
+import faulthandler
 import importlib
 import io
 import logging
@@ -29,6 +30,7 @@ class _Commands(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
         if isinstance(sys.stdout, io.TextIOWrapper):  # On Windows a pipe would take only the code page.
             sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
+        faulthandler.enable(2)  # Or a crash in a model's native code would end the run without a word.
         log, handler = logging.getLogger("kbench"), _Stderr()
         log.addHandler(handler)
         log.setLevel(logging.INFO)

@@ -46,5 +46,13 @@ class Progress:
             self._bar.update(self._row, description=self.label, total=self.total, completed=self.done)
         elif self.shown and time.monotonic() - self._last >= LINE_SECONDS:
             self._last = time.monotonic()
-            whole = f" of {self.total:,}" if self.total else ""
-            log.info("%s: %s %s done", self.label, f"{self.done:,}{whole}", self.unit)
+            sized = self.unit == "bytes"
+            amounts = (
+                f"{n / 1e6:,.1f}" if sized else f"{n:,}" for n in (self.done, self.total) if n is not None
+            )
+            log.info(
+                "%s: %s %s",
+                self.label,
+                " of ".join(amounts),
+                "MB downloaded" if sized else f"{self.unit} done",
+            )
