@@ -84,6 +84,76 @@ def test_asking_every_key_is_the_loss_of_each_question_after_its_own_prefix(mode
     assert_same_gradients(model, model.every_key_loss(prefix, questions, 8), plain_loss(model, whole))
 
 
+@pytest.fixture
+def poisoned():
+    """Fresh memory holds NaN, so that a kernel can't read what it hasn't written."""
+    torch.use_deterministic_algorithms(True)
+    yield
+    torch.use_deterministic_algorithms(False)
+
+
+@pytest.mark.parametrize("kept", [0, 2**30])
+@pytest.mark.parametrize(("name", "state"), [("gdn2", 32), ("gdn", 3), ("mamba2", 7)])
+def test_a_batch_split_into_uneven_parts_has_the_plain_gradients(poisoned, monkeypatch, name, state, kept):
+    monkeypatch.setattr(nn.kernels.dense, "MOST_KEPT", kept)
+    torch.manual_seed(0)
+    model = nn.Backbone(nn.MIXERS[name], {"state": state}, width=24, layers=3, hidden=96)
+    prefix, questions = torch.randint(2066, (11, 100)), torch.randint(16, (11, 2, 13))
+    whole = torch.cat([prefix.repeat_interleave(2, 0), questions.flatten(0, 1)], 1)
+    assert_same_gradients(model, model.every_key_loss(prefix, questions, 8), plain_loss(model, whole))
+
+
+def test_sizes_that_no_kernel_takes_run_in_torch():
+    torch.manual_seed(0)
+    model = nn.Backbone(nn.MIXERS["gdn2"], {"state": 8}, width=12, hidden=20)
+    tokens = torch.randint(16, (3, 20))
+    assert_same_gradients(model, model.loss(tokens, 8), plain_loss(model, tokens))
+
+
+def test_a_subclass_of_a_built_in_runs_its_own_rule():
+    class Forgetful(nn.MIXERS["gdn2"]):
+        def rule(self, x, k, v):
+            return v, torch.zeros_like(k), None
+
+    torch.manual_seed(0)
+    model, tokens = nn.Backbone(Forgetful), torch.randint(16, (3, 20))
+    assert_same_gradients(model, model.loss(tokens, 8), plain_loss(model, tokens))
+
+
+def test_saturated_gates_give_the_plain_logits():
+    torch.manual_seed(0)
+    model, tokens = nn.Backbone(nn.MIXERS["gdn2"], layers=1), torch.randint(2066, (3, 20))
+    mixer = model.layers[0].mixer
+    with torch.no_grad():
+        for part in mixer.erase, mixer.write, mixer.decay.maps[0], mixer.gate[0], model.layers[0].up:
+            part.weight *= 200
+    assert_close(model.value_logits(tokens), model.value_head(features(model, tokens)))
+
+
+def test_a_weight_that_diverged_shows_in_the_loss():
+    model, tokens = nn.Backbone(nn.MIXERS["gdn2"]), torch.zeros(2, 12, dtype=torch.int64)
+    for name, parameter in model.named_parameters():
+        first = parameter.detach().view(-1)[:1]
+        before = first.clone()
+        first.fill_(torch.nan)
+        assert model.loss(tokens, 8).isnan() == ("recognition" not in name), name
+        first.copy_(before)
+
+
+def test_the_layers_gradients_are_the_same_bits_on_any_number_of_threads():
+    torch.manual_seed(0)
+    model, tokens = nn.Backbone(nn.MIXERS["gdn2"]), torch.randint(2066, (32, 82))
+    before, found = torch.get_num_threads(), []
+    try:
+        for threads in 1, 2, 3:
+            torch.set_num_threads(threads)
+            total = model.recognition_logit(tokens).sum()
+            found.append(torch.autograd.grad(total, [model.embedding.weight, *model.layers.parameters()]))
+    finally:
+        torch.set_num_threads(before)
+    assert all(torch.equal(a, b) for other in found[1:] for a, b in zip(found[0], other, strict=True))
+
+
 def test_a_state_carried_in_short_pieces_gives_the_recognition_logit_of_one_pass(model):
     tokens = torch.randint(40, (4, 12))
     state = model.read(tokens[:, 1:3], model(tokens[:, :1])[1])

@@ -112,7 +112,10 @@ def test_a_decay_of_zero_forgets_and_has_a_gradient(form):
     assert_close(results(nn.scan, inputs), results(by_the_equations, inputs))
 
 
-def test_the_kernel_gives_the_same_bits_on_any_number_of_threads():
+@pytest.mark.parametrize("openmp", [True, False])
+def test_the_kernel_gives_the_same_bits_on_any_number_of_threads(monkeypatch, openmp):
+    if not openmp:
+        monkeypatch.setattr(nn.kernels, "_openmp", lambda: None)
     before, found = torch.get_num_threads(), []
     try:
         for threads in 1, 2, 3:

@@ -1,12 +1,13 @@
 """The CPU kernels: when they are used, and how they are compiled and spread over threads."""
 
+import ctypes
 import functools
 import hashlib
 import os
 import sys
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from pathlib import Path
 from types import FunctionType
@@ -20,6 +21,7 @@ from kbench.nn.kernels import simd
 
 MOST_PARTS = 8
 PART_TOKENS = 256  # Fewer take less time than waking a thread does.
+CALLBACK = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 
 _plain = ContextVar("plain", default=False)
 
@@ -88,12 +90,54 @@ def launch(
             for part, (start, stop) in waiting:
                 compiled(part, start, stop, memory.data_ptr(), pointers, sizes, None)
 
-    others = [_pool(os.getpid()).submit(work) for _ in range(min(torch.get_num_threads(), len(parts)) - 1)]
+    if len(parts) == 1 or torch.get_num_threads() == 1:
+        work()
+    elif openmp := _openmp():
+        _on_openmp(openmp, work)
+    else:
+        _on_pool(work, min(torch.get_num_threads(), len(parts)) - 1)
+
+
+@functools.cache
+def _openmp() -> ctypes.CDLL | None:
+    """The OpenMP that torch uses, if it has GNU's interface."""
+    with suppress(OSError, AttributeError):
+        library = ctypes.CDLL(torch._C.__file__)
+        library.GOMP_parallel_start.argtypes = CALLBACK, ctypes.c_void_p, ctypes.c_uint
+        return library if sys.platform == "linux" else None
+    return None
+
+
+def _on_openmp(openmp: ctypes.CDLL, work: Callable[[], None]) -> None:
+    """torch's threads spin for a while after each operation, so others would have to share their cores."""
+    errors = []
+
+    def other(_: object) -> None:
+        try:
+            work()
+        except BaseException as error:  # ctypes would only print it.
+            errors.append(error)
+
+    callback = CALLBACK(other)
+    begun: list[int] = []
+    try:
+        # One call into C both starts the team and records that, so Ctrl-C can't come in between.
+        begun.extend(map(openmp.GOMP_parallel_start, [callback], [None], [torch.get_num_threads()]))
+        work()
+    finally:
+        if begun:
+            openmp.GOMP_parallel_end()
+    if errors:
+        raise errors[0]
+
+
+def _on_pool(work: Callable[[], None], count: int) -> None:
+    others = [_pool(os.getpid()).submit(work) for _ in range(count)]
     try:
         work()
     finally:
-        if started := [other for other in others if not other.cancel()]:
-            wait(started)  # Even on Ctrl-C: they write to tensors that are about to be freed.
+        started = [other for other in others if not other.cancel()]
+        wait(started)  # Even on Ctrl-C: they write to tensors that are about to be freed.
     for other in started:
         other.result()
 

@@ -26,6 +26,8 @@ Floats: TypeAlias = Any  # A pointer: `p[i]` is a number, and `p + i` a pointer.
 Lanes: TypeAlias = Any  # A vector type, such as `EIGHT`: a size that is fixed at compile time.
 Values: TypeAlias = Any  # A vector.
 
+LN2 = math.log(2)
+ROUNDER = 1.5 * 2**23 + 127  # Adding it rounds to an integer n, and leaves n + 127 in the lowest bits.
 FLOAT, INT = ir.FloatType(), ir.IntType(32)
 OPTIONS = {"error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
 
@@ -250,17 +252,23 @@ def add_to(target: Floats, vector: Values, lanes: Lanes) -> None:
 def exp(x: Values) -> Values:
     """2ⁿ · exp(r), with a Taylor series for |r| ≤ ½ ln 2. Good to 3e-7, and constant past ±87."""
     x = at_most(at_least(x, -87.0), 87.0)
-    # Adding 1.5 · 2²³ rounds to an integer, and leaves n + 127 in the lowest bits.
-    rounded = x * (1 / math.log(2)) + 12583039.0
-    n = rounded - 12583039.0
-    r = x - n * 0.693359375 - n * (math.log(2) - 0.693359375)
+    rounded = x * (1 / LN2) + ROUNDER
+    n = rounded - ROUNDER
+    r = x - n * 0.693359375 - n * (LN2 - 0.693359375)
     series = 1 + r * (1 + r * (1 / 2 + r * (1 / 6 + r * (1 / 24 + r * (1 / 120 + r * (1 / 720))))))
     return series * _shift_to_exponent(rounded)
 
 
 @inlined
 def sigmoid(x: Values) -> Values:
-    return 1 / (1 + exp(x * -1))
+    """exp(−x) is 2ⁿ · p(r) / p(−r), by Padé, so that one division serves for both quotients."""
+    power = at_most(at_least(x * (-1 / LN2), -125.0), 125.0)
+    rounded = power + ROUNDER
+    r = power - (rounded - ROUNDER)
+    square = r * r
+    even, odd = 1 + square * (LN2**2 / 10), LN2 / 2 + square * (LN2**3 / 120)
+    below = even - r * odd
+    return below / (below + (even + r * odd) * _shift_to_exponent(rounded))
 
 
 @inlined
