@@ -2,19 +2,37 @@
 
 from typing import TYPE_CHECKING, Any
 
-from kbench.core.errors import KbenchError
+from kbench.core.errors import CheckFailed, KbenchError
 from kbench.core.version import __version__
 
 if TYPE_CHECKING:
-    from kbench.api import run
+    from kbench.api import audit, compare, diff, export, load, report, run, submit, sweep, verify
 
-__all__ = ["KbenchError", "__version__", "run"]
+__all__ = [
+    "CheckFailed",
+    "KbenchError",
+    "__version__",
+    "audit",
+    "compare",
+    "diff",
+    "export",
+    "load",
+    "report",
+    "run",
+    "submit",
+    "sweep",
+    "verify",
+]
 
 
 def __getattr__(name: str) -> Any:
-    # NumPy and Arrow would triple the time of `kbench --help`.
-    if name == "run":
-        from kbench.api import run
+    # On first use, so that `kbench --help` does not wait for it.
+    if name in __all__:
+        from kbench import api
 
-        return run
+        return getattr(api, name)
     raise AttributeError(f"module 'kbench' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

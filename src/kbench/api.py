@@ -1,51 +1,405 @@
-"""`kbench.run`."""
+"""Every verb of kbench, for Python. The keywords are the flags, and the CLI only parses, calls and prints.
+
+Each verb imports what it alone needs, since NumPy, Arrow and matplotlib take longer to load than some take.
+"""
+
+from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias, overload
 
-from kbench.core.protocol import load_protocol
-from kbench.core.summary import Deviations
-from kbench.runs.runner import Execution, Request, Runner
+from kbench.core import shipped
+from kbench.core.display import Tabular, html_table
+from kbench.core.errors import CheckFailed, KbenchError, choices
+from kbench.core.protocol import Job, load_protocol, warn_if_namesake
+from kbench.core.summary import Deviations, Result, Summary, parse_summary, read_summary
+from kbench.suites.base import Exports, headlines_of, impossible_scores, suite_of
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+    from matplotlib.figure import Figure
+
+    from kbench.core.headline import Headline
+    from kbench.leaderboard.compare import Comparison, Standing
+    from kbench.leaderboard.submit import Submitted
+    from kbench.pages.report import Report
+    from kbench.pages.sweep import SweepReport
+    from kbench.runs.audit import Audit
+    from kbench.runs.diff import Diff
+    from kbench.runs.runner import Execution, Forecast
+    from kbench.runs.verify import Verification
+
+Place: TypeAlias = str | os.PathLike[str]  # A path, or what `run` or `load` returned.
 
 
+@dataclass(frozen=True, repr=False)
+class Run(Tabular):
+    """A finished run or a leaderboard entry. Any verb that takes a path takes it too."""
+
+    path: Path
+    summary: Summary
+    _result: Result | None  # None for a lone summary of a protocol that kbench does not ship.
+
+    @property
+    def metrics(self) -> pa.Table:
+        """A row for each task and metric: task, name, value, low, high, n."""
+        return self.table
+
+    @property
+    def headlines(self) -> dict[tuple[str, str], Headline]:
+        """The suite's headline figures by (track, name), for each track that the run completes."""
+        return {(headline.track, headline.name): headline for headline in headlines_of(self.result)}
+
+    def outcomes(self, task: str) -> pa.Table:
+        """A row for each metric and sample of a task: task, metric, sample, cluster, value."""
+        from kbench.runs.scoring import outcomes_table
+
+        if task not in self.summary.tasks:
+            raise KbenchError(f"{self.path} has no task {task!r}. {choices(task, self.summary.tasks)}")
+        if not (stored := self._result.outcomes if self._result else {}):
+            raise KbenchError(f"{self.path} has no outcomes. A run folder has, and so has a submitted entry.")
+        return outcomes_table(task, {name: stored[task, name] for own, name in stored if own == task})
+
+    def figures(self) -> dict[str, Figure]:
+        """The figures of this run's report, by name."""
+        return report([self]).figures()
+
+    @property
+    def result(self) -> Result:
+        """The run as a suite's figures and headlines take it."""
+        if self._result is None:
+            raise KbenchError(f"{self.path}: its protocol is not a released one. Give the whole run folder.")
+        return self._result
+
+    @property
+    def caption(self) -> str:
+        return self.summary.title
+
+    def rows(self) -> list[dict[str, Any]]:
+        return [metric.row() for metric in self.summary.metrics]
+
+    def __fspath__(self) -> str:
+        return str(self.path)
+
+    def _repr_html_(self) -> str:
+        headlines = headlines_of(self._result) if self._result else []
+        rows = [{"track": h.track, "figure": h.title, "value [95% interval]": str(h)} for h in headlines]
+        return (html_table("Headline", rows) if rows else "") + super()._repr_html_()
+
+
+class RunSummary(dict[str, Any]):
+    """The content of summary.json, and the `folder` that holds it. Any verb takes it for a path."""
+
+    folder: Path
+
+    def __fspath__(self) -> str:
+        return str(self.folder)
+
+    def _repr_html_(self) -> str:
+        stored = load(self) if self.folder.is_dir() else Run(self.folder, parse_summary(self, ""), None)
+        return stored._repr_html_()
+
+
+@overload
 def run(
-    protocol: str | Path,
+    protocol: Place,
+    model: object = ...,
+    *,
+    dry_run: Literal[True],
+    **keywords: Any,
+) -> Forecast: ...
+
+
+@overload
+def run(
+    protocol: Place,
+    model: object = ...,
+    *,
+    options: Mapping[str, Any] | None = ...,
+    output: Place | None = ...,
+    tasks: str | Sequence[str] = ...,
+    split: str = ...,
+    limit: int | None = ...,
+    seed: int | None = ...,
+    workers: int | None = ...,
+    scheduler: object = ...,
+    batch_size: int | None = ...,
+    data_dir: Place | None = ...,
+    cache: Place | bool = ...,
+    progress: bool = ...,
+) -> RunSummary: ...
+
+
+def run(  # type: ignore[misc]  # The first overload does not repeat the keywords.
+    protocol: Place,
     model: object = None,
     *,
     options: Mapping[str, Any] | None = None,
-    output: str | Path | None = None,
+    output: Place | None = None,
     tasks: str | Sequence[str] = (),
     split: str = "test",
     limit: int | None = None,
     seed: int | None = None,
     workers: int | None = None,
-    scheduler: Any = None,
+    scheduler: object = None,
     batch_size: int | None = None,
-    data_dir: str | Path | None = None,
-    cache: str | Path | bool = True,
+    data_dir: Place | None = None,
+    cache: Place | bool = True,
     progress: bool = True,
-) -> dict[str, Any]:
-    """Do what `kbench run` does, and return the content of summary.json.
+    dry_run: bool = False,
+) -> RunSummary | Forecast:
+    """Run a model under a protocol, and return the content of summary.json. The same call again resumes.
 
     `model` is a spec, a class, a factory or a built model. `scheduler` is an address or a Dask client.
-    Raises `KbenchError` where the command would exit with status 2.
+    `cache` is a folder, or False for none. With `dry_run`, it returns the work that is left instead.
+    Like every verb, it raises `KbenchError` where the command would exit with status 2.
     """
-    data_dir = data_dir or os.environ.get("KBENCH_DATA")
-    request = Request(
-        load_protocol(protocol),
-        model,
-        options or {},
-        [tasks] if isinstance(tasks, str) else tasks,
-        Deviations(limit, seed, split),
+    from kbench.runs.finished import FinishedRun
+    from kbench.runs.runner import Request, Runner
+
+    deviations = Deviations(limit, seed, split)
+    request = Request(load_protocol(os.fspath(protocol)), model, options or {}, _several(tasks), deviations)
+    execution = _execution(workers, scheduler, batch_size, data_dir, cache, progress)
+    runner = Runner(request, execution, _path(output))
+    if dry_run:
+        return runner.dry_run()
+    finished = FinishedRun(runner.folder, runner.execute(), request.protocol)
+    finished.warn_if_impossible()
+    summary = RunSummary(finished.summary.to_json())
+    summary.folder = runner.folder.path
+    return summary
+
+
+def load(path: Place) -> Run:
+    """Open a run folder, a summary.json or a leaderboard entry. No model is built, and no code is run."""
+    from kbench.leaderboard.entry import ENTRY
+    from kbench.runs.finished import FinishedRun
+    from kbench.runs.folder import PROTOCOL, SUMMARY
+
+    path = Path(path)
+    if (folder := path.parent if path.name == ENTRY else path).joinpath(ENTRY).is_file():
+        from kbench.leaderboard.check import checked_result
+
+        result = checked_result(folder)
+        return Run(folder, result.summary, result)
+    if not path.is_file() or (path.name == SUMMARY and path.with_name(PROTOCOL).exists()):
+        finished = FinishedRun.read(path)
+        return Run(finished.folder.path, finished.summary, finished.result)
+    summary = read_summary(path)
+    released = load_protocol(file) if (file := shipped.protocols().get(summary.protocol)) else None
+    if released is None or released.sha256 != summary.protocol_sha256:
+        return Run(path, summary, None)
+    summary.check_names(released, path)
+    return Run(path, summary, Result(str(path), released, summary))
+
+
+def verify(run: Place, *, data_dir: Place | None = None, workers: int | None = None) -> Verification:
+    """Rescore a run's stored outputs and check every hash. See `.passed` and `.faults`."""
+    from kbench.runs import verify as verifying
+
+    return verifying.verify(Path(run), _data_dir(data_dir), workers)
+
+
+def compare(
+    run: Place, *, against: Place | None = None, reference: Place | None = None
+) -> Comparison | Standing:
+    """Check that a run's values lie in a leaderboard entry's intervals. See `.passed`.
+
+    For a model with no entry, `.passed` is None, and the rows say where each value would stand.
+    """
+    from kbench.leaderboard import compare as comparing
+
+    return comparing.compare(Path(run), None if against is None else os.fspath(against), _path(reference))
+
+
+def diff(a: Place, b: Place) -> Diff:
+    """Headlines side by side, paired differences (B less A), and what differs in provenance."""
+    from kbench.runs import diff as diffing
+
+    return diffing.diff(*(replace(load(side).result, label=os.fspath(side)) for side in (a, b)))
+
+
+def audit(
+    run: Place,
+    *,
+    trust: bool = False,
+    seed: int | None = None,
+    model: str | None = None,
+    options: Mapping[str, Any] | None = None,
+    batch_size: int | None = None,
+    data_dir: Place | None = None,
+    cache: Place | bool = True,
+    progress: bool = True,
+) -> Audit:
+    """Rerun a run's model on a fresh seed, with leak controls, and leave the verdict in its folder.
+
+    See `.passed` and `.checks`. `trust` allows the code, or the server, that the run names.
+    """
+    from kbench.runs import audit as auditing
+
+    execution = _execution(None, None, batch_size, data_dir, cache, progress)
+    return auditing.audit(Path(run), execution, trust=trust, seed=seed, model=model, options=options)
+
+
+def sweep(
+    protocol: Place,
+    models: str | Sequence[str] = (),
+    *,
+    options: Mapping[str, Any] | None = None,
+    settings: Mapping[str, Any] | None = None,
+    x: str | None = None,
+    output: Place | None = None,
+    tasks: str | Sequence[str] = (),
+    split: str = "test",
+    limit: int | None = None,
+    workers: int | None = None,
+    scheduler: object = None,
+    batch_size: int | None = None,
+    data_dir: Place | None = None,
+    cache: Place | bool = True,
+    progress: bool = True,
+    dry_run: bool = False,
+) -> SweepReport:
+    """Run a grid of models, options and protocol settings, and report them together. It resumes.
+
+    `models` are specs. `options` and `settings` give each key a list of values, or else one value. A point
+    that fails does not stop the others: see `.failures`. With `dry_run`, only `.forecasts` is filled.
+    """
+    from kbench.pages.report import check_output
+    from kbench.pages.sweep import SweepReport
+    from kbench.runs.runner import Request
+    from kbench.runs.sweep import Sweep, as_axes
+
+    base = Request(
+        load_protocol(os.fspath(protocol)), tasks=_several(tasks), deviations=Deviations(limit, None, split)
     )
-    execution = Execution(
-        workers,
-        scheduler,
-        batch_size,
-        Path(data_dir) if data_dir else None,
-        cache if isinstance(cache, bool) else Path(cache),
-        progress,
+    execution = _execution(workers, scheduler, batch_size, data_dir, cache, progress)
+    folder = _path(output) or Path("sweeps", base.protocol.id)
+    grid = Sweep(base, execution, _several(models), as_axes(options or {}), as_axes(settings or {}), folder)
+    planned = SweepReport(grid, x)
+    check_output(planned.page)
+    planned = replace(planned, forecasts=grid.forecasts())
+    if dry_run:
+        return planned
+    runs, failures = grid.execute([point for point, _ in planned.forecasts])
+    (done := replace(planned, runs=runs, failures=failures)).write()
+    return done
+
+
+def report(runs: Place | Iterable[Place], *, output: Place | None = None, title: str = "") -> Report:
+    """Figures and tables about some runs or entries. See `.figures()`. With `output`, it writes the page."""
+    from kbench.pages.report import check_output, report_of
+
+    if output:
+        check_output(Path(output))
+    given = [runs] if isinstance(runs, str | os.PathLike) else runs
+    loaded = (run if isinstance(run, Run) else load(run) for run in given)
+    results = {run.path.resolve(): run.result for run in loaded}
+    if not results:
+        raise KbenchError("A report needs at least one run.")
+    made = report_of([replace(result, label=path.name) for path, result in results.items()], title)
+    if output:
+        made.write(Path(output))
+    return made
+
+
+def submit(
+    run: Place,
+    *,
+    name: str | None = None,
+    who: str = "",
+    notes: str = "",
+    disclose: Mapping[str, Any] | None = None,
+    reference: Place | None = None,
+    data_dir: Place | None = None,
+    workers: int | None = None,
+    model_card: bool = False,
+) -> Submitted:
+    """Verify a run and write its leaderboard entry. See `.folder`, and `.model_card` if it was asked for.
+
+    Raises `CheckFailed` if the run does not verify, or has an impossible score.
+    """
+    from kbench.leaderboard import submit as submitting
+    from kbench.leaderboard.entry import working_reference
+    from kbench.runs.finished import FinishedRun
+
+    if name is None and not model_card:
+        raise KbenchError("An entry needs a name. Give --name NAME.")
+    finished, submission = FinishedRun.read(Path(run)), None
+    if name is not None:
+        folder = working_reference(_path(reference), create=True)
+        submission = submitting.Submission(name, folder, who, notes, disclose or {})
+    submitting.check_submission(finished, submission)
+    faults = verify(run, data_dir=data_dir, workers=workers).faults
+    if faults := faults or [
+        f"{finished.folder.path}: {c.detail}" for c in impossible_scores(finished.result)
+    ]:
+        raise CheckFailed(faults)
+    summary = submitting.public_summary(finished)
+    return submitting.Submitted(
+        summary,
+        submitting.write_entry(finished, submission) if submission else None,
+        submitting.model_card(summary, finished.protocol, name) if model_card else None,
     )
-    return Runner(request, execution, Path(output) if output else None).execute().to_json()
+
+
+def export(
+    protocol: Place,
+    *,
+    output: Place,
+    tasks: str | Sequence[str] = (),
+    splits: str | Sequence[str] = (),
+    data_dir: Place | None = None,
+    on_file: Callable[[Path], object] | None = None,
+) -> list[Path]:
+    """Write a protocol's items as a data set, and return the files. `on_file` gets each when it is whole."""
+    loaded, folder = load_protocol(os.fspath(protocol)), Path(output)
+    warn_if_namesake(loaded)
+    if not isinstance(suite := suite_of(loaded), Exports):
+        raise KbenchError(f"The suite of {loaded.id} has nothing to export.")
+    known, wanted = suite.export_splits, _several(splits)
+    for split in (split for split in wanted if split not in known):
+        raise KbenchError(f"{loaded.id} has no split {split!r}. {choices(split, known)}")
+    if folder.exists() and not folder.is_dir():
+        raise KbenchError(f"{folder} is a file. Give a folder as --output.")
+    jobs = [
+        Job(loaded, task, loaded.seed, split, data_dir=_data_dir(data_dir))
+        for task in loaded.select(_several(tasks))
+        for split in known
+        if split in wanted or not wanted
+    ]
+    files = []
+    for file in suite.export(jobs, folder):
+        files.append(file)
+        if on_file:
+            on_file(file)
+    return files
+
+
+def _execution(
+    workers: int | None,
+    scheduler: object,
+    batch_size: int | None,
+    data_dir: Place | None,
+    cache: Place | bool,
+    progress: bool,
+) -> Execution:
+    from kbench.runs.runner import Execution
+
+    where = cache if isinstance(cache, bool) else Path(cache)
+    return Execution(workers, scheduler, batch_size, _data_dir(data_dir), where, progress)
+
+
+def _data_dir(given: Place | None) -> Path | None:
+    return _path(given or os.environ.get("KBENCH_DATA"))
+
+
+def _path(given: Place | None) -> Path | None:
+    return Path(given) if given else None
+
+
+def _several(given: str | Sequence[str]) -> Sequence[str]:
+    return [given] if isinstance(given, str) else given

@@ -33,7 +33,9 @@ def test_a_missing_extra_names_its_install_command():
 
 
 def test_the_table_shows_every_value_with_its_interval(cli, small, summary_of):
-    table = cli("run", "--protocol", small, "--workers", 1, "-O", "bits=256", "--output", "out").stdout
+    table = cli(
+        "run", "--protocol", small, "--workers", 1, "-O", "bits=256", "--output", "out", "--all"
+    ).stdout
     for metric in summary_of("out")["metrics"]:
         [row] = [line for line in table.splitlines() if line.startswith(metric["task"])]
         assert "{:.4f} [{:.4f}, {:.4f}]".format(metric["value"], *metric["interval"]) in row

@@ -9,7 +9,7 @@ import pytest
 
 from kbench.core.intervals import Outcomes
 from kbench.core.suite import find_suite
-from kbench.leaderboard import outcomes as packing
+from kbench.leaderboard import check as packing
 from kbench.leaderboard.entry import seal_of
 from kbench.runs.scoring import OUTCOMES, encode, outcomes_table
 
@@ -57,7 +57,7 @@ def test_fresh_entries_pass_also_after_a_windows_editor_saved_them(check, refere
     ("change", "cause"),
     [
         (lambda e: last(e).update(value=0.99), "recall_token of N32_L4_V16: the value is 0.99"),
-        (lambda e: last(e).update(interval=[0, 1]), "recall_token of N32_L4_V16: the interval is [0, 1]"),
+        (lambda e: last(e).update(interval=[0, 1]), "recall_token of N32_L4_V16: the interval is [0.0, 1.0]"),
         (lambda e: last(e).update(value="high"), "summary: metrics[15].value"),
         (lambda e: e["summary"]["metrics"].pop(), "recall_token of N32_L4_V16 is missing"),
         (lambda e: e["summary"].update(deviations=["seed=1"]), "deviates from the protocol (seed=1)"),
@@ -247,7 +247,8 @@ def test_the_command_shown_is_not_the_entrys_own_text(build, board, forge):
 
 def test_reproduce_can_leave_out_downloads_and_never_uses_the_cache(reproduce, monkeypatch, tmp_path):
     models = find_suite("keyed").models
-    monkeypatch.setitem(models, "exact", type("Large", (models["exact"],), {"downloads": True}))
+    large = type("Large", (models["exact"],), {"downloads": True})
+    monkeypatch.setattr(find_suite("keyed"), "models", {**models, "exact": large})
     monkeypatch.setattr(models["bloom"], "reproducible", False, raising=False)
     monkeypatch.setattr(models["window"], "cached", True, raising=False)
     monkeypatch.setattr("kbench.runs.workers.ModelCache", lambda *_: pytest.fail("cached"))

@@ -106,7 +106,8 @@ def test_against_names_another_models_entry(compare, summary):
 
 def test_a_model_with_no_entry_is_shown_its_standing_and_nothing_is_checked(compare, summary, edit):
     edit(summary, lambda s: (s["model"].update(id="mine"), last(s).update(value=0.9)))
-    found = compare(summary, status=2)
+    assert "2 of 3" in compare(summary, status=2).stdout
+    found = compare(summary, "--all", status=2)
     assert "nothing was checked" in found.stderr
     assert found.stdout.splitlines()[-1].split()[-7:-1] == ["2", "of", "3", "exact", "1.0000", "window"]
     assert json.loads(compare(summary, "--json", status=2).stdout)["passed"] is None

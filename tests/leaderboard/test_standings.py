@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from kbench.core.intervals import Outcomes
 from kbench.core.protocol import load_protocol
 from kbench.core.summary import Deviations, ModelRecord, Result, Summary
-from kbench.leaderboard.standings import Contestant, divisions
+from kbench.leaderboard.standings import divisions
 from kbench.runs.diff import differences
 from kbench.runs.scoring import compute_metrics
 
@@ -22,15 +22,15 @@ def protocol(small):
     return load_protocol(small)
 
 
-def contestant(protocol, name, right, digest="0" * 64, limit=None, **disclosures):
+def result(protocol, name, right, digest="0" * 64, limit=None, **disclosures):
     outcomes = {KEY: Outcomes(1.0 * (np.arange(100) < right))}
     model, metrics = ModelRecord(name, None, disclosures=disclosures), compute_metrics(protocol, outcomes)
     summary = Summary(protocol.id, protocol.sha256, model, Deviations(limit), {KEY[0]: digest}, metrics, {})
-    return Contestant(Result(name, protocol, summary), outcomes)
+    return Result(name, protocol, summary, outcomes=outcomes)
 
 
 def test_ties_are_paired_and_not_transitive(protocol):
-    [division] = divisions([contestant(protocol, str(right), right) for right in (50, 54, 58, 20)])
+    [division] = divisions([result(protocol, str(right), right) for right in (50, 54, 58, 20)])
     ranks = {label: (rank.groups, rank.leads) for (label, _), rank in division.ranks.items()}
     # The intervals of 50 and 58 overlap widely, yet all eight discordant samples fall one way.
     assert ranks == {"58": (["a"], True), "54": (["a", "b"], True), "50": (["b"], False), "20": ([], False)}
@@ -38,11 +38,11 @@ def test_ties_are_paired_and_not_transitive(protocol):
 
 @given(st.lists(st.integers(40, 60), min_size=2, max_size=7))
 def test_two_share_a_letter_exactly_when_their_difference_includes_zero(protocol, scores):
-    field = [contestant(protocol, str(i), right) for i, right in enumerate(scores)]
+    field = [result(protocol, str(i), right) for i, right in enumerate(scores)]
     [division] = divisions(field)
     for a, b in itertools.combinations(field, 2):
         [gap] = differences([(a.outcomes[KEY], b.outcomes[KEY])], protocol.seed)
-        first, second = (set(division.ranks[c.result.label, KEY].groups) for c in (a, b))
+        first, second = (set(division.ranks[c.label, KEY].groups) for c in (a, b))
         assert bool(first & second) == (gap.sign == 0)
 
 
@@ -50,7 +50,7 @@ def test_two_share_a_letter_exactly_when_their_difference_includes_zero(protocol
 def test_the_protocol_says_which_way_is_better(protocol, direction, leaders):
     document = copy.deepcopy(protocol.document)
     document["metrics"][0]["direction"] = direction
-    [division] = divisions([contestant(replace(protocol, document=document), str(n), n) for n in (10, 90)])
+    [division] = divisions([result(replace(protocol, document=document), str(n), n) for n in (10, 90)])
     assert [label for (label, _), rank in division.ranks.items() if rank.leads] == leaders
 
 
@@ -64,8 +64,6 @@ def test_the_protocol_says_which_way_is_better(protocol, direction, leaders):
 )
 def test_unlike_results_are_never_ranked_together(protocol, unlike, labels):
     usual = {"tools": False}
-    found = divisions(
-        [contestant(protocol, "a", 50, **usual), contestant(protocol, "b", 50, **usual | unlike)]
-    )
+    found = divisions([result(protocol, "a", 50, **usual), result(protocol, "b", 50, **usual | unlike)])
     assert [division.label for division in found] == labels
     assert not any(division.ranks for division in found)

@@ -9,8 +9,16 @@ from markdown_it import MarkdownIt
 
 from kbench.core.summary import Metric
 from kbench.leaderboard.standings import Rank
-from kbench.pages.formats import as_csv, as_latex, as_markdown, latex_text, markdown_text
-from kbench.pages.sheets import Code, Score, Sheet
+from kbench.pages.tables import (
+    Code,
+    PageTable,
+    Score,
+    as_csv,
+    as_latex,
+    as_markdown,
+    latex_text,
+    markdown_text,
+)
 
 MARKDOWN = MarkdownIt("commonmark").enable(["table", "strikethrough"])
 SCORE = Score(Metric("t", "m", 1 / 3, (0.25, 0.5), "wilson", 9), Rank(["other"], ["a", "b"], True))
@@ -18,7 +26,7 @@ texts = st.text("\\`*_{}[]()<>#+-=.!|&~$%^@:;'\" \n\tab12", min_size=1, max_size
 
 
 def sheet(*cells):
-    return Sheet("s", "Title", "Caption", [f"c{i}" for i in range(len(cells))], [cells])
+    return PageTable("s", "Title", "Caption", [f"c{i}" for i in range(len(cells))], [cells])
 
 
 @given(texts, st.sampled_from([str, Code]))
@@ -45,7 +53,7 @@ def test_any_text_is_a_plain_markdown_paragraph(text):
 
 @pytest.mark.parametrize("text", ["=1+1", "+1", "-1+2", "@SUM(A1)", " =1", "\t1"])
 def test_a_spreadsheet_is_not_handed_a_formula(text):
-    [heading], [cell] = csv.reader(io.StringIO(as_csv(Sheet("s", "", "", [text], [[text]]))))
+    [heading], [cell] = csv.reader(io.StringIO(as_csv(PageTable("s", "", "", [text], [[text]]))))
     assert heading == cell == "'" + text
 
 
@@ -79,5 +87,5 @@ def test_a_wide_table_is_cut_into_latex_tables_that_each_name_the_row():
     latex = as_latex(sheet("model", *[SCORE] * 21))
     assert latex.count(r"\textbf{0.3333}\textsuperscript{a,b}") == latex.count("[0.2500, 0.5000]") == 21
     assert latex.count("\nmodel & ") == latex.count(r"\begin{table}") == 5
-    twice = Sheet("s", "", "", list("abcdefgh"), [["model", over, *[SCORE] * 6] for over in "NL"])
+    twice = PageTable("s", "", "", list("abcdefgh"), [["model", over, *[SCORE] * 6] for over in "NL"])
     assert as_latex(twice).count("\nmodel & L & ") == 2

@@ -7,9 +7,10 @@ import matplotlib as mpl
 import pytest
 
 from kbench.core.figures import Chart, Gallery, Grid, Panel, Point, Series, Table
-from kbench.pages.charts import Drawing
-from kbench.pages.page import write_page
-from kbench.pages.styles import Palette, drawing
+from kbench.pages.charts import ChartLayout
+from kbench.pages.panels import Palette, drawing
+from kbench.pages.report import Report
+from kbench.pages.sections import Section, blocks_of
 
 
 def rows_of(file):
@@ -23,7 +24,12 @@ def line(label, *xs, variant=""):
 
 def drawn(*panels, palette=None):
     with drawing():
-        return Drawing(Chart("c", "", "", panels), palette or Palette()).figure()
+        return ChartLayout(Chart("c", "", "", panels), palette or Palette()).figure()
+
+
+def write_page(page, title, exhibits):
+    Report(title, [Section("Figures", blocks_of(exhibits))]).write(page)
+    return page.with_name(f"{page.stem}-files")
 
 
 def test_every_figure_and_table_of_the_site_is_also_a_file(site):

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from kbench import KbenchError
 from kbench.core.protocol import load_protocol
-from kbench.pages import page
+from kbench.pages.report import Report
 from kbench.runs.sweep import parse_axes
 from kbench.suites.minireason import TaskCollection
 
@@ -19,7 +19,9 @@ FLIP = ("--protocol", "minireason-v1", "--task", "flip")
 def drawn(monkeypatch):
     """The exhibits of the last sweep by name, without the time that drawing them takes."""
     found = {}
-    monkeypatch.setattr(page, "write_page", lambda *given: found.update({e.name: e for e in given[3]}))
+    monkeypatch.setattr(
+        Report, "write", lambda self, _: found.update({e.name: e for e in self.sections[0].blocks})
+    )
     return found
 
 
@@ -32,7 +34,7 @@ def curves(chart):
 
 
 @pytest.mark.parametrize(
-    ("flags", "due"),
+    ("flags", "expected"),
     [
         (["k=1,2.5, true"], [1, 2.5, True]),
         (["k=fast, slow,3"], ["fast", "slow", 3]),
@@ -44,8 +46,8 @@ def curves(chart):
         (["k="], [""]),
     ],
 )
-def test_values_are_separated_by_commas(flags, due):
-    assert json.dumps(parse_axes(flags)) == json.dumps({"k": due})
+def test_values_are_separated_by_commas(flags, expected):
+    assert json.dumps(parse_axes(flags)) == json.dumps({"k": expected})
 
 
 @pytest.mark.parametrize("flag", ["k", "=1", "k=1,2,", "k=[1,2],abc"])

@@ -96,7 +96,7 @@ def test_a_changed_file_is_named(run, verify, name, damage):
     ("change", "cause"),
     [
         (lambda s: s["metrics"][0].update(value=0.25), "acc9 of N2_L4_V16: the value is 0.25"),
-        (lambda s: s["metrics"][0].update(interval=[0, 1]), "acc9 of N2_L4_V16: the interval is [0, 1]"),
+        (lambda s: s["metrics"][0].update(interval=[0, 1]), "acc9 of N2_L4_V16: the interval is [0.0, 1.0]"),
         (lambda s: s["metrics"][0].update(n=7), "acc9 of N2_L4_V16: the n is 7"),
         (lambda s: s["metrics"].pop(0), "acc9 of N2_L4_V16 is missing"),
         (lambda s: s["metrics"].append({**s["metrics"][0], "name": "best"}), "best of N2_L4_V16 is listed"),

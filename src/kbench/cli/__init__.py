@@ -1,17 +1,16 @@
-"""The `kbench` command. Each module here, but for `flags`, holds one subcommand as `command`."""
+"""The `kbench` command. A subcommand parses its flags, calls `kbench.api` and prints."""
 
 import faulthandler
-import importlib
 import io
 import logging
-import pkgutil
 import sys
 import traceback
 from typing import Any
 
 import click
 
-from kbench import KbenchError, __version__
+from kbench import CheckFailed, KbenchError, __version__
+from kbench.cli import checking, leaderboard, protocols, running
 
 
 class _Stderr(logging.Handler):
@@ -20,13 +19,6 @@ class _Stderr(logging.Handler):
 
 
 class _Commands(click.Group):
-    def list_commands(self, ctx: click.Context) -> list[str]:
-        return [module.name for module in pkgutil.iter_modules(__path__) if module.name != "flags"]
-
-    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        known = cmd_name in self.list_commands(ctx)
-        return importlib.import_module(f"{__name__}.{cmd_name}").command if known else None
-
     def invoke(self, ctx: click.Context) -> Any:
         if isinstance(sys.stdout, io.TextIOWrapper):  # On Windows a pipe would take only the code page.
             sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
@@ -39,6 +31,11 @@ class _Commands(click.Group):
             return super().invoke(ctx)
         except (click.ClickException, click.exceptions.Exit, click.Abort, BrokenPipeError):
             raise
+        except CheckFailed as error:
+            from kbench.pages.terminal import say
+
+            say(str(error))
+            sys.exit(1)
         except KbenchError as error:
             click.echo(f"Error: {error}", err=True)
             sys.exit(2)
@@ -55,7 +52,14 @@ class _Commands(click.Group):
 
 
 @click.group(
-    cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100}
+    cls=_Commands,
+    commands=[
+        *(running.run, running.sweep, running.report),
+        *(checking.compare, checking.verify, checking.diff, checking.audit),
+        *(protocols.list_, protocols.protocol, protocols.inspect, protocols.export),
+        *(leaderboard.submit, leaderboard.leaderboard),
+    ],
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 @click.version_option(__version__, prog_name="kbench")
 def main() -> None:

@@ -1,9 +1,13 @@
 """Flags that several commands share."""
 
+import functools
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import click
 
+Command = Callable[..., None]
 PATH = click.Path(path_type=Path, readable=False)
 
 protocol = click.option(
@@ -33,9 +37,52 @@ data_dir = click.option(
 )
 split = click.option("--split", default="test", metavar="S", help="A split other than test. A deviation.")
 scheduler = click.option("--scheduler", metavar="ADDRESS", help="Run on the workers of this Dask scheduler.")
-batch_size = click.option(
-    "--batch-size", type=click.IntRange(min=1), metavar="K", help="The most items for one call of the model."
+verifying_workers = click.option(
+    "--workers",
+    type=click.IntRange(min=1),
+    metavar="K",
+    help="Processes to verify with. Default: as for a run.",
 )
-cache = click.option("--cache", type=PATH, metavar="DIR", help="The folder of the model cache.")
-no_cache = click.option("--no-cache", is_flag=True, help="Neither read nor write the model cache.")
+every_row = click.option("--all", "every_row", is_flag=True, help="Print every row in full.")
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON instead of a table.")
+
+
+def asking(command: Command) -> Command:
+    """The flags of each command that asks a model. --no-cache arrives as `cache=False`."""
+
+    @click.option(
+        "--batch-size",
+        type=click.IntRange(min=1),
+        metavar="K",
+        help="The most items for one call of the model.",
+    )
+    @data_dir
+    @click.option("--cache", type=PATH, metavar="DIR", help="The folder of the model cache.")
+    @click.option("--no-cache", is_flag=True, help="Neither read nor write the model cache.")
+    @functools.wraps(command)
+    def merged(cache: Path | None, no_cache: bool, **keywords: Any) -> None:
+        command(cache=False if no_cache else cache or True, **keywords)
+
+    return merged
+
+
+def pairs(*names: str, help: str, metavar: str = "KEY=VALUE") -> Callable[[Command], Command]:
+    """A flag that arrives as a dict."""
+
+    def parse(_context: click.Context, _flag: click.Parameter, texts: tuple[str, ...]) -> object:
+        from kbench.models.options import parse_options
+
+        return parse_options(texts)
+
+    return click.option(*names, multiple=True, metavar=metavar, help=help, callback=parse)
+
+
+def axes(*names: str, help: str) -> Callable[[Command], Command]:
+    """A flag that arrives as a dict of lists."""
+
+    def parse(_context: click.Context, _flag: click.Parameter, texts: tuple[str, ...]) -> object:
+        from kbench.runs.sweep import parse_axes
+
+        return parse_axes(texts)
+
+    return click.option(*names, multiple=True, metavar="KEY=A,B", help=help, callback=parse)

@@ -1,69 +1,110 @@
+"""submit, and the leaderboard's check, build and reproduce."""
+
+import shlex
 import sys
 from pathlib import Path
+from typing import Any
 
 import click
 
+import kbench
 from kbench.cli import flags
 
 MOST_REMARKS = 10
+STEPS = """Wrote {folder}. Read its entry.json, since it will be public. Then, in your fork of kbench:
+
+    kbench leaderboard build{flag}
+    kbench leaderboard check{flag}
+    git switch -c {branch}
+    git add {reference}
+    git commit -m "Add {name} to the {protocol} leaderboard"
+    git push -u origin {branch}
+
+and open a pull request from that branch."""
 reference_flag = click.option(
-    "--reference", type=flags.PATH, metavar="DIR", help="Default: the checkout's reference/."
+    "--reference", type=flags.PATH, metavar="DIR", help="Default: this clone's reference/."
 )
 
 
-@click.group("leaderboard")
-def command() -> None:
+@click.command()
+@click.argument("run", type=flags.PATH)
+@click.option("--name", metavar="NAME", help="The entry's name: letters, digits and _ . + -")
+@click.option("--who", default="", metavar="TEXT", help="Who submits it, as it should be shown.")
+@click.option("--notes", default="", metavar="TEXT", help="What a reader should know of the model.")
+@flags.pairs("--disclose", help="A fact such as training_seed=0. Repeatable.")
+@reference_flag
+@flags.data_dir
+@flags.verifying_workers
+@click.option(
+    "--model-card", is_flag=True, help="Print Hugging Face model-card metadata. Then --name is optional."
+)
+def submit(**keywords: Any) -> None:
+    """Verify a run and write its leaderboard entry."""
+    submitted = kbench.submit(**keywords)
+    if folder := submitted.folder:
+        reference = shlex.quote(str(folder.parents[1]))
+        steps = STEPS.format(
+            folder=folder,
+            flag=f" --reference {reference}" if keywords["reference"] else "",
+            branch="entry-" + folder.name.replace(".", "-"),
+            reference=reference,
+            name=folder.name,
+            protocol=submitted.summary.protocol,
+        )
+        click.echo(steps, err=bool(submitted.model_card))
+    if submitted.model_card:
+        click.echo(submitted.model_card)
+
+
+@click.group()
+def leaderboard() -> None:
     """Check the entries, rerun them, or build their pages."""
 
 
-@command.command()
+@leaderboard.command()
 @reference_flag
 def check(reference: Path | None) -> None:
     """Recompute every entry from its outcomes, and see that the Markdown tables are fresh."""
+    from kbench.core.errors import counted
     from kbench.leaderboard.check import inspect
-    from kbench.leaderboard.layout import working_reference
+    from kbench.leaderboard.entry import working_reference
     from kbench.pages.site import stale_tables
-    from kbench.pages.verdicts import counted, print_faults, say
+    from kbench.pages.terminal import say
 
-    found = inspect(folder := working_reference(reference))
-    if faults := [*found.faults, *stale_tables(folder, found)]:
-        print_faults(faults)
-        sys.exit(1)
-    entries = [member.entry for board in found.boards for member in board.members]
+    inspection = inspect(folder := working_reference(reference))
+    if faults := [*inspection.faults, *inspection.impossible, *stale_tables(folder, inspection)]:
+        raise kbench.CheckFailed(faults)
+    entries = [member.entry for board in inspection.boards for member in board.members]
     published = sum(entry.published for entry in entries)
-    say(
-        f"PASSED: {counted(len(entries), 'entry', 'entries')} on {counted(len(found.boards), 'protocol')} "
-        f"({len(entries) - published} recomputed, {published} published elsewhere), and the tables are fresh."
-    )
+    size = f"{counted(len(entries), 'entry', 'entries')} on {counted(len(inspection.boards), 'protocol')}"
+    kinds = f"{len(entries) - published} recomputed, {published} published elsewhere"
+    say(f"PASSED: {size} ({kinds}), and the tables are fresh.")
 
 
-@command.command()
+@leaderboard.command()
 @reference_flag
 @click.option("--output", type=flags.PATH, default="site", metavar="DIR", help="Default: site.")
 @click.option("--no-site", is_flag=True, help="Write only the Markdown tables.")
 def build(reference: Path | None, output: Path, no_site: bool) -> None:
     """Write the Markdown tables beside the entries, and the static site."""
-    from kbench.core.errors import KbenchError
     from kbench.core.files import write_atomic
     from kbench.leaderboard.check import inspect
-    from kbench.leaderboard.layout import working_reference
+    from kbench.leaderboard.entry import working_reference
     from kbench.pages.site import markdown_tables, write_site
-    from kbench.pages.verdicts import print_faults
 
     folder = working_reference(reference)
     if not no_site and output.resolve().is_relative_to(folder.resolve()):
-        raise KbenchError(f"{output}: lies among the entries. Choose another --output.")
-    if (found := inspect(folder)).faults:
-        print_faults(found.faults)
-        sys.exit(1)
-    for path, text in markdown_tables(folder, found).items():
+        raise kbench.KbenchError(f"{output}: lies among the entries. Choose another --output.")
+    if (inspection := inspect(folder)).faults:
+        raise kbench.CheckFailed(inspection.faults)
+    for path, text in markdown_tables(folder, inspection).items():
         write_atomic(path, text)
         click.echo(f"Tables: {path}")
     if not no_site:
-        click.echo(f"Site: {write_site(output, found.boards)}")
+        click.echo(f"Site: {write_site(output, inspection.boards)}")
 
 
-@command.command()
+@leaderboard.command()
 @reference_flag
 @click.option("--protocol", "protocols", multiple=True, metavar="GLOB", help="Only these. Repeatable.")
 @click.option("--entry", "entries", multiple=True, metavar="GLOB", help="Only these. Repeatable.")
@@ -81,10 +122,9 @@ def reproduce(
     """Run the entries of built-in models again, with no cache, and expect their numbers."""
     from collections import Counter
 
-    from kbench.core.errors import KbenchError
     from kbench.leaderboard import reproduce as reruns
-    from kbench.leaderboard.layout import working_reference
-    from kbench.pages.verdicts import say
+    from kbench.leaderboard.entry import working_reference
+    from kbench.pages.terminal import say
 
     verdicts: Counter[str] = Counter()
     choice = reruns.Choice(protocols, entries, not no_download, data_dir, workers)
@@ -98,7 +138,7 @@ def reproduce(
         say(f"FAILED: {tally}.")
         sys.exit(1)
     if verdicts["not done"] or not verdicts["reproduced"]:
-        raise KbenchError(
+        raise kbench.KbenchError(
             f"{'Not all was' if verdicts['reproduced'] else 'Nothing was'} rerun: {tally or 'no entries'}."
         )
     say(f"PASSED: {tally}.")

@@ -5,13 +5,15 @@ import math
 from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
+import msgspec
 import rfc8785
 
 from kbench.core.errors import KbenchError, choices
 from kbench.core.files import sha256, write_atomic
 
+T = TypeVar("T")
 MAX_BYTES = 16 * 2**20
 MAX_DEPTH = 32
 DIGEST = {"type": "string", "pattern": "^[0-9a-f]{64}$", "description": "a SHA-256 in lower-case hex"}
@@ -115,6 +117,11 @@ def check_schema(document: Any, schema: Mapping[str, Any], origin: object) -> No
     else:
         cause = error.message.replace(repr(error.instance), f"{error.instance!r:.80}") + "."
     raise KbenchError(f"{origin}: {_place(tuple(error.absolute_path))}: {cause}")
+
+
+def as_record(document: Any, kind: type[T]) -> T:
+    """The dataclass for JSON that has passed its schema. Keys that it lacks are passed over."""
+    return msgspec.convert(document, kind, strict=False)
 
 
 def _place(path: tuple[str | int, ...]) -> str:

@@ -2,12 +2,32 @@
 
 import difflib
 import importlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from types import ModuleType
 
 
 class KbenchError(Exception):
     """The work could not be done. The message names the cause and the cure; the exit status is 2."""
+
+
+class CheckFailed(KbenchError):
+    """A check ran and failed, so the work that depends on it was not done. The exit status is 1."""
+
+    def __init__(self, faults: Sequence[str]) -> None:
+        super().__init__(faults)
+        self.faults = faults
+
+    def __str__(self) -> str:
+        return "\n".join([*self.faults, f"FAILED: {counted(len(self.faults), 'fault')}."])
+
+
+def counted(count: int, noun: str, plural: str = "") -> str:
+    return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
+
+
+def listed(names: Iterable[str], most: int = 12) -> str:
+    names = list(names)
+    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
 
 
 def choices(given: str, known: Iterable[str]) -> str:

@@ -8,7 +8,16 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from kbench.core.documents import DIGEST, FRACTION, INTERVAL, NAME, check_format, check_schema, read_json
+from kbench.core.documents import (
+    DIGEST,
+    FRACTION,
+    INTERVAL,
+    NAME,
+    as_record,
+    check_format,
+    check_schema,
+    read_json,
+)
 from kbench.core.errors import KbenchError
 from kbench.core.figures import Point
 from kbench.core.protocol import MAX_SEED, Job, Protocol
@@ -72,6 +81,17 @@ class Metric:
 
     def point(self, x: float | str) -> Point:
         return Point(x, self.value, self.interval)
+
+    def row(self) -> dict[str, Any]:
+        low, high = self.interval
+        return {
+            "task": self.task,
+            "name": self.name,
+            "value": self.value,
+            "low": low,
+            "high": high,
+            "n": self.n,
+        }
 
 
 @dataclass(frozen=True)
@@ -141,6 +161,17 @@ class Summary:
         """The metrics by (task, name)."""
         return {(metric.task, metric.name): metric for metric in self.metrics}
 
+    @property
+    def title(self) -> str:
+        """The model, the protocol, and all that sets the run apart."""
+        disclosed = (f"{key}={value}" for key, value in self.model.disclosures.items())
+        return ", ".join([f"{self.model.id} on {self.protocol}", *self.deviations.labels(), *disclosed])
+
+    def check_names(self, protocol: Protocol, origin: object) -> None:
+        for task, name in self.by_key:
+            if task not in protocol.tasks or name not in protocol.metrics:
+                raise KbenchError(f"{origin}: {protocol.id} has no {name} of {task}.")
+
     def to_json(self) -> dict[str, Any]:
         return {
             "format_version": FORMAT_VERSION,
@@ -174,29 +205,27 @@ class Result:
 def parse_summary(document: Any, origin: object) -> Summary:
     check_format(document, FORMAT_VERSION, origin)
     check_schema(document, SCHEMA, origin)
-    metrics: dict[tuple[str, str], Metric] = {}
+    seen = set()
     for i, row in enumerate(document["metrics"]):
-        low, high = row["interval"]
-        if (key := (row["task"], row["name"])) in metrics:
+        if (key := (row["task"], row["name"])) in seen:
             raise KbenchError(f"{origin}: metrics[{i}]: {row['name']} of {row['task']} is repeated.")
-        metrics[key] = Metric(*key, row["value"], (low, high), row["method"], row["n"])
-    model = {key: value for key, value in document["model"].items() if key in _MODEL["properties"]}
-    return Summary(
-        protocol=document["protocol"],
-        protocol_sha256=document["protocol_sha256"],
-        model=ModelRecord(**model),
-        deviations=Deviations.from_labels(document["deviations"]),
-        data_sha256=document["data_sha256"],
-        metrics=tuple(metrics.values()),
-        provenance=document["provenance"],
-        outputs_sha256=document.get("outputs_sha256", {}),
-        details=document.get("details", {}),
-        usage=document.get("usage", {}),
-    )
+        seen.add(key)
+    return as_record({**document, "deviations": Deviations.from_labels(document["deviations"])}, Summary)
+
+
+def refuse_entry(path: Path) -> None:
+    if path.name == "entry.json" or (
+        (path / "entry.json").is_file() and not (path / "summary.json").exists()
+    ):
+        raise KbenchError(
+            f"{path}: a leaderboard entry, which holds no raw outputs and no model. Give the run folder that "
+            "it came from. An entry is checked by `kbench leaderboard check` and `reproduce`."
+        )
 
 
 def read_summary(path: Path) -> Summary:
     """Read a summary file, or the summary of a run folder."""
+    refuse_entry(path)
     if path.is_dir():
         if not (path / "summary.json").exists():
             raise KbenchError(f"{path}: no summary.json. If the run is unfinished, run its command again.")

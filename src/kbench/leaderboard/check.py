@@ -6,6 +6,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import pyarrow as pa
+import pyarrow.parquet as pq
+
 from kbench.core import shipped
 from kbench.core.errors import KbenchError, choices
 from kbench.core.files import sha256
@@ -13,16 +16,26 @@ from kbench.core.intervals import Outcomes
 from kbench.core.protocol import Protocol
 from kbench.core.summary import Result
 from kbench.leaderboard import entry as entries
-from kbench.leaderboard.eligibility import objections
-from kbench.leaderboard.entry import ENTRY, MAX_BYTES, OUTCOMES, PROTOCOL, TABLES, Entry
-from kbench.leaderboard.layout import board_protocol, subfolders
-from kbench.leaderboard.outcomes import unpack
-from kbench.leaderboard.standings import Contestant, Division, divisions
-from kbench.runs.diff import Side
-from kbench.runs.mismatches import Key, metric_mismatches, same_samples
+from kbench.leaderboard.entry import (
+    ENTRY,
+    MAX_BYTES,
+    OUTCOMES,
+    PROTOCOL,
+    TABLES,
+    Entry,
+    board_protocol,
+    objections,
+    subfolders,
+)
+from kbench.leaderboard.standings import Division, divisions
+from kbench.runs import scoring
+from kbench.runs.mismatches import Key, builtin_mismatches, metric_mismatches, same_samples
 from kbench.runs.scoring import compute_metrics
-from kbench.suites.base import exhibits_of
+from kbench.suites.base import exhibits_of, headlines_of, impossible_scores
 
+MAX_ROWS = 5_000_000
+MAX_UNPACKED_BYTES = 64 * 2**20
+MAX_UNITS = 500_000  # Summed over the distinct sizes, since each size draws resamples of its own.
 _LITTER = (".DS_Store", "Thumbs.db", "desktop.ini")  # File managers leave these.
 
 
@@ -30,7 +43,6 @@ _LITTER = (".DS_Store", "Thumbs.db", "desktop.ini")  # File managers leave these
 class CheckedEntry:
     entry: Entry
     result: Result
-    outcomes: Mapping[Key, Outcomes]
 
 
 @dataclass(frozen=True)
@@ -43,8 +55,7 @@ class Board:
 
     @functools.cached_property
     def divisions(self) -> list[Division]:
-        found = divisions([Contestant(member.result, member.outcomes) for member in self.members])
-        return sorted(found, key=lambda division: division.label)
+        return sorted(divisions([member.result for member in self.members]), key=lambda d: d.label)
 
 
 @dataclass
@@ -52,25 +63,31 @@ class Inspection:
     boards: list[Board] = field(default_factory=list)
     faults: list[str] = field(default_factory=list)
 
+    @property
+    def impossible(self) -> list[str]:
+        """These fail a check too. But such an entry can still be shown, marked and unranked."""
+        members = (member for board in self.boards for member in board.members)
+        return [f"{m.entry.file}: {check.detail}" for m in members for check in impossible_scores(m.result)]
+
 
 def inspect(reference: Path) -> Inspection:
-    found = Inspection(faults=list(_strays(reference, [TABLES])))
+    inspection = Inspection(faults=list(_strays(reference, [TABLES])))
     if not (folders := subfolders(reference)):
         raise KbenchError(f"{reference}: holds no leaderboard. Add an entry with `kbench submit`.")
     for folder in folders:
         try:
             protocol = protocol_of(folder)
         except KbenchError as error:
-            found.faults.append(str(error))
+            inspection.faults.append(str(error))
             continue
         faults = list(_strays(folder, [TABLES, *([] if folder.name in shipped.protocols() else [PROTOCOL])]))
         if not subfolders(folder):
             faults.append(f"{folder}: holds no entry. Remove it.")
         members = [member for path in subfolders(folder) if (member := check_entry(path, protocol, faults))]
         faults += _disagreements(members)
-        found.faults += faults
-        found.boards += [] if faults else [Board(folder, protocol, members)]
-    return found
+        inspection.faults += faults
+        inspection.boards += [] if faults else [Board(folder, protocol, members)]
+    return inspection
 
 
 def protocol_of(board: Path) -> Protocol:
@@ -91,28 +108,31 @@ def check_entry(folder: Path, protocol: Protocol, faults: list[str]) -> CheckedE
         entry = entries.parse_entry(document, folder)
         faults += (f"{entry.file}: {cause}" for cause in objections(entry.summary, protocol))
         outcomes = _check_published(entry, faults) if entry.published else _recompute(entry, protocol, faults)
-        result = Result(entry.name, protocol, entry.summary, bool(entry.audit and entry.audit.passed))
+        checked = bool(entry.audit and entry.audit.passed)
+        result = Result(entry.name, protocol, entry.summary, checked, outcomes, entry.audit)
         if len(faults) == before and not entry.published and document["seal"] != entries.seal_of(document):
             faults.append(
                 f"{entry.file}: the summary or audit was edited after `kbench submit` wrote it, since the "
                 "seal no longer fits. Only who, notes and disclosures may be edited. Submit the run again."
             )
+        if len(faults) == before and not entry.published:
+            faults += (f"{entry.file}: {why}" for why in builtin_mismatches(entry.summary.model, protocol))
         if len(faults) == before:
             _check_drawable(entry, result)
     except KbenchError as error:
         faults.append(str(error))
     except OSError as error:
         faults.append(f"{error.filename or folder}: cannot read: {error.strerror}.")
-    return CheckedEntry(entry, result, outcomes) if len(faults) == before else None
+    return CheckedEntry(entry, result) if len(faults) == before else None
 
 
-def checked_side(folder: Path) -> Side:
-    """An entry, as one side of a diff."""
+def checked_result(folder: Path) -> Result:
+    """One entry, which must be sound."""
     faults: list[str] = []
     protocol = protocol_of(folder.resolve().parent)
     if (member := check_entry(folder if folder.name else folder.resolve(), protocol, faults)) is None:
         raise KbenchError(faults[0])
-    return Side(str(folder), protocol, member.entry.summary, member.outcomes)
+    return member.result
 
 
 def _strays(folder: Path, expected: Sequence[str]) -> Iterator[str]:
@@ -170,6 +190,7 @@ def _check_drawable(entry: Entry, result: Result) -> None:
     """The details feed the suite's figures, so one bad entry could stop the whole site."""
     try:
         exhibits_of([result])
+        headlines_of(result)
     except Exception as error:
         cause = error if isinstance(error, KbenchError) else repr(error)
         raise KbenchError(f"{entry.file}: its figures cannot be made: {cause}") from None
@@ -179,17 +200,48 @@ def _disagreements(members: Sequence[CheckedEntry]) -> Iterator[str]:
     """The same data must give the same samples. An entry with fewer has left some out."""
     fullest: dict[tuple[Key, str], CheckedEntry] = {}
     for member in sorted(members, key=lambda member: member.entry.seniority):
-        for key, outcomes in member.outcomes.items():
+        for key, outcomes in member.result.outcomes.items():
             place = key, member.entry.summary.data_sha256[key[0]]
-            if place not in fullest or len(outcomes.values) > len(fullest[place].outcomes[key].values):
+            if place not in fullest or len(outcomes.values) > len(fullest[place].result.outcomes[key].values):
                 fullest[place] = member
     for member in members:
-        for key, outcomes in member.outcomes.items():
+        for key, outcomes in member.result.outcomes.items():
             other = fullest[key, member.entry.summary.data_sha256[key[0]]]
-            if not same_samples(outcomes, other.outcomes[key]):
+            if not same_samples(outcomes, other.result.outcomes[key]):
                 yield (
                     f"{member.entry.folder / OUTCOMES}: {key[1]} of {key[0]} has {len(outcomes.values):,} "
                     f"samples in {len(outcomes.units[0]):,} units, unlike those that {other.entry.name} "
-                    f"has on the same data ({len(other.outcomes[key].values):,} samples)."
+                    f"has on the same data ({len(other.result.outcomes[key].values):,} samples)."
                 )
                 break
+
+
+def unpack(content: bytes, origin: Path) -> Mapping[Key, Outcomes]:
+    """An outcomes file comes from a stranger, so its size is checked before it is unpacked."""
+    try:
+        file = pq.ParquetFile(pa.BufferReader(content), thrift_container_size_limit=10_000)
+        _check_size(file, origin)
+        table = file.read(use_threads=False)
+    except (OSError, ValueError, pa.ArrowException) as error:
+        cause = str(error).removeprefix("Could not open Parquet input source '<Buffer>': ").strip()
+        raise KbenchError(f"{origin}: not a readable Parquet file, perhaps cut short: {cause}") from None
+    outcomes = scoring.parse_outcomes(table, origin)
+    if (units := sum({len(own.units[0]) for own in outcomes.values()})) > MAX_UNITS:
+        raise KbenchError(f"{origin}: {units:,} resampling units are past the limit of {MAX_UNITS:,}.")
+    return outcomes
+
+
+def _check_size(file: pq.ParquetFile, origin: Path) -> None:
+    if not file.schema_arrow.equals(scoring.OUTCOMES):
+        raise KbenchError(
+            f"{origin}: not a table of outcomes with columns {', '.join(scoring.OUTCOMES.names)}."
+        )
+    groups = [file.metadata.row_group(i) for i in range(file.num_row_groups)]
+    chunks = [group.column(i) for group in groups for i in range(group.num_columns)]
+    rows = max(
+        file.metadata.num_rows, sum(abs(chunk.num_values) for chunk in chunks) // len(scoring.OUTCOMES)
+    )
+    if rows > MAX_ROWS:
+        raise KbenchError(f"{origin}: {rows:,} rows are past the limit of {MAX_ROWS:,}.")
+    if (size := sum(abs(chunk.total_uncompressed_size) for chunk in chunks)) > MAX_UNPACKED_BYTES:
+        raise KbenchError(f"{origin}: unpacks to {size:,} bytes, past the limit of {MAX_UNPACKED_BYTES:,}.")

@@ -1,19 +1,32 @@
 """Whether a run's values lie in an entry's intervals. It reads entry.json files and nothing else of them."""
 
+import json
 import logging
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any
 
 from kbench.core import shipped
+from kbench.core.display import Tabular
 from kbench.core.documents import NAME
-from kbench.core.errors import KbenchError, choices
+from kbench.core.errors import KbenchError, choices, listed
 from kbench.core.protocol import Protocol
 from kbench.core.summary import TOLERANCE, Metric, Summary, read_summary
-from kbench.leaderboard.eligibility import complete_tracks, listed, objections, same_data, shortfall
-from kbench.leaderboard.entry import ENTRY, Entry, read_entry
-from kbench.leaderboard.layout import board_protocol, subfolders
+from kbench.leaderboard.entry import (
+    ENTRY,
+    MAX_BYTES,
+    Entry,
+    board_protocol,
+    complete_tracks,
+    objections,
+    read_entry,
+    same_data,
+    shortfall,
+    subfolders,
+)
 
 CAVEAT = "This is a consistency check: it does not test equivalence, nor that the code is the same."
 log = logging.getLogger(__name__)
@@ -30,8 +43,8 @@ class Checked:
         return low - TOLERANCE <= self.run.value <= high + TOLERANCE
 
 
-@dataclass(frozen=True)
-class Comparison:
+@dataclass(frozen=True, repr=False)
+class Comparison(Tabular):
     summary: Summary
     entry: Entry
     checked: Sequence[Checked]
@@ -40,6 +53,44 @@ class Comparison:
     @property
     def passed(self) -> bool:
         return all(row.passed for row in self.checked)
+
+    @property
+    def caption(self) -> str:
+        count = len(self.checked)
+        if outside := [f"{row.run.name} of {row.run.task}" for row in self.checked if not row.passed]:
+            return f"FAILED: {len(outside)} of {count} outside the entry's intervals: {listed(outside, 6)}."
+        return f"PASSED: {count} of {count} inside the entry's intervals."
+
+    def rows(self) -> list[dict[str, Any]]:
+        """`low` and `high` are the entry's."""
+        return [
+            {
+                **row.reference.row(),
+                "value": row.run.value,
+                "reference": row.reference.value,
+                "passed": row.passed,
+            }
+            for row in self.checked
+        ]
+
+    def to_json(self) -> dict[str, Any]:
+        metrics = [
+            {
+                **asdict(row.run),
+                "reference": {"value": row.reference.value, "interval": row.reference.interval},
+                "passed": row.passed,
+            }
+            for row in self.checked
+        ]
+        return {
+            **_heading(self.summary),
+            "entry": self.entry.name,
+            "published": self.entry.published,
+            "passed": self.passed,
+            "metrics": metrics,
+            "unchecked": [asdict(metric) for metric in self.unchecked],
+            "note": CAVEAT,
+        }
 
 
 @dataclass(frozen=True)
@@ -53,13 +104,34 @@ class Place:
     behind: tuple[str, float] | None  # The nearest that is not.
 
 
-@dataclass(frozen=True)
-class Standing:
+@dataclass(frozen=True, repr=False)
+class Standing(Tabular):
     """What there is to say of a model that has no entry."""
 
     summary: Summary
     entries: Sequence[Entry]
     places: Sequence[Place]
+    passed: None = None  # Nothing was checked.
+
+    @property
+    def caption(self) -> str:
+        names = [entry.name for entry in self.entries]
+        cure = f" To check against another, add --against ENTRY. {choices('', names)}" if names else ""
+        protocol, model = self.summary.protocol, self.summary.model.id
+        return f"{protocol} has no entry for {model!r}, so nothing was checked.{cure}"
+
+    def rows(self) -> list[dict[str, Any]]:
+        return [
+            {"task": p.run.task, "name": p.run.name, "value": p.run.value, "place": p.place, "of": p.of}
+            for p in self.places
+        ]
+
+    def to_json(self) -> dict[str, Any]:
+        return {**_heading(self.summary), "entry": None, "passed": None, "standing": self.rows()}
+
+
+def _heading(summary: Summary) -> dict[str, Any]:
+    return {"format_version": 1, "protocol": summary.protocol, "model": summary.model.id}
 
 
 def compare(path: Path, against: str | None = None, reference: Path | None = None) -> Comparison | Standing:
@@ -76,14 +148,29 @@ def compare(path: Path, against: str | None = None, reference: Path | None = Non
     _require_eligible(summary, protocol, path)
     if against is not None:
         return _against(summary, protocol, _named_entry(against, board), path)
-    entries = sorted(map(read_entry, subfolders(board)), key=lambda entry: entry.seniority)
-    peers = [entry for entry in entries if not _conflicts(summary, entry)]
-    if own := [entry for entry in peers if entry.summary.model.id == summary.model.id]:
+    folders = subfolders(board)
+    if own := _peers(summary, [folder for folder in folders if _may_be_of(folder, summary.model.id)]):
         entry = next((entry for entry in own if same_data(summary, entry.summary)), own[0])
         return _against(summary, protocol, entry, path)
+    peers = _peers(summary, folders)
     peers = [e for e in peers if same_data(summary, e.summary) and not any(objections(e.summary, protocol))]
     places = (_place(metric, protocol, peers) for metric in summary.metrics)
     return Standing(summary, peers, [place for place in places if place.of > 1])
+
+
+def _may_be_of(folder: Path, model_id: str) -> bool:
+    """A quick look, since checking every entry of a large leaderboard would take seconds."""
+    with (
+        suppress(OSError, ValueError, LookupError, TypeError, RecursionError),
+        (folder / ENTRY).open("rb") as file,
+    ):
+        return bool(json.loads(file.read(MAX_BYTES))["summary"]["model"]["id"] == model_id)
+    return read_entry(folder).summary.model.id == model_id  # Which names the fault.
+
+
+def _peers(summary: Summary, folders: Sequence[Path]) -> list[Entry]:
+    entries = sorted(map(read_entry, folders), key=lambda entry: entry.seniority)
+    return [entry for entry in entries if not _conflicts(summary, entry)]
 
 
 def _require_eligible(summary: Summary, protocol: Protocol, origin: Path) -> None:
@@ -125,14 +212,19 @@ def _against(summary: Summary, protocol: Protocol, entry: Entry, origin: Path) -
             "The run and %s differ in %s, so they are never ranked together.", entry.name, listed(conflicts)
         )
     checked = [Checked(metric, theirs[key]) for key, metric in summary.by_key.items() if key in theirs]
+    for row in (row for row in checked if row.run.n != row.reference.n):
+        raise KbenchError(
+            f"{origin}: {row.run.name} of {row.run.task} has n = {row.run.n:,}, but {entry.name} has "
+            f"{row.reference.n:,} on the same data. Run `kbench verify` on the run folder."
+        )
     return Comparison(summary, entry, checked, [m for key, m in summary.by_key.items() if key not in theirs])
 
 
 def _place(metric: Metric, protocol: Protocol, entries: Sequence[Entry]) -> Place:
     direction = protocol.metrics[metric.name]["direction"]
     sign = -1 if direction == "lower" else 1
-    found = ((entry.name, entry.summary.by_key.get((metric.task, metric.name))) for entry in entries)
-    values = sorted(((name, m.value) for name, m in found if m), key=lambda pair: -sign * pair[1])
+    theirs = ((entry.name, entry.summary.by_key.get((metric.task, metric.name))) for entry in entries)
+    values = sorted(((name, m.value) for name, m in theirs if m), key=lambda pair: -sign * pair[1])
     better = sum(sign * (value - metric.value) > TOLERANCE for _, value in values)
     if direction == "none":
         return Place(metric, None, len(values) + 1, None, None)

@@ -1,24 +1,27 @@
-"""An entry: entry.json, and unless it was published elsewhere, the outcomes behind its numbers."""
+"""An entry: what it holds, where it lies (reference/<protocol>/<entry>/), and what may become one."""
 
 from __future__ import annotations
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+from kbench.core import shipped
 from kbench.core.documents import (
     DIGEST,
     NAME,
+    as_record,
     canonical_sha256,
     check_format,
     check_schema,
     read_json,
     record,
 )
-from kbench.core.errors import KbenchError
+from kbench.core.errors import KbenchError, listed
+from kbench.core.protocol import Protocol, load_protocol
 from kbench.core.summary import AuditVerdict, Summary, parse_summary
 
 FORMAT_VERSION = 1
@@ -27,6 +30,7 @@ TABLES, PROTOCOL = "README.md", "protocol.json"  # Beside a protocol's entries.
 MAX_BYTES = 999_999  # Both files together.
 MAX_NOTES = 2000
 
+_CLONE = ("reference", "benchmarks", "src/kbench")  # What marks a clone of kbench.
 _DEVICE = re.compile(r"(con|prn|aux|nul|com\d|lpt\d)(\.|$)", re.IGNORECASE)  # No file name on Windows.
 _LINE = {"type": "string", "maxLength": 200}
 _COMMON = {
@@ -123,7 +127,7 @@ def seal_of(document: Mapping[str, Any]) -> str:
     return canonical_sha256(json.loads(json.dumps(parts), parse_int=float))
 
 
-def read_document(folder: Path) -> dict[str, Any]:
+def read_document(folder: Path) -> Any:
     if (path := folder / ENTRY).is_symlink():
         raise KbenchError(f"{path}: a link. An entry holds plain files.")
     return read_json(path, MAX_BYTES)
@@ -134,19 +138,85 @@ def parse_entry(document: Any, folder: Path) -> Entry:
     check_format(document, FORMAT_VERSION, path)
     published = isinstance(document, dict) and document.get("kind") == "published"
     check_schema(document, _PUBLISHED if published else _RUN, path)
-    audit = document.get("audit")
-    return Entry(
-        folder,
-        parse_summary(document["summary"], f"{path}: summary"),
-        document["submitted"],
-        document.get("who", ""),
-        document.get("notes", ""),
-        document.get("disclosures", {}),
-        AuditVerdict(**{**audit, "failed": tuple(audit["failed"])}) if audit else None,
-        document.get("citation"),
-        document.get("outcomes_sha256"),
-    )
+    summary = parse_summary(document["summary"], f"{path}: summary")
+    return as_record({**document, "folder": folder, "summary": summary}, Entry)
 
 
 def read_entry(folder: Path) -> Entry:
     return parse_entry(read_document(folder), folder)
+
+
+def working_reference(given: Path | None, create: bool = False) -> Path:
+    """The folder of whole entries: that of the clone in which one works, before that of the installed one.
+
+    The wheel's copy has no outcomes, so it serves `compare` alone.
+    """
+    clones = (
+        folder
+        for folder in (Path.cwd(), *Path.cwd().parents)
+        if all((folder / name).is_dir() for name in _CLONE)
+    )
+    installed = shipped.REFERENCE if shipped.CHECKOUT else Path("reference")
+    path = given or next((clone / "reference" for clone in clones), installed)
+    if path.is_dir() or (create and not path.exists() and (given or shipped.CHECKOUT)):
+        return path.relative_to(Path.cwd()) if not given and path.is_relative_to(Path.cwd()) else path
+    raise KbenchError(f"{path}: no such folder. Work in a clone of kbench, or name one with --reference.")
+
+
+def subfolders(folder: Path) -> list[Path]:
+    """A reference folder's leaderboards, or a leaderboard's entries."""
+    folders = (path for path in folder.glob("*") if path.is_dir() and not path.name.startswith("."))
+    return sorted(folders, key=lambda path: path.name)
+
+
+def board_protocol(board: Path) -> Protocol | None:
+    """The released protocol of the folder's name, or else the copy that its first entry brought."""
+    path = shipped.protocols().get(board.name, board / PROTOCOL)
+    if path.is_symlink() and path.parent == board:
+        raise KbenchError(f"{path}: a link. A leaderboard holds plain files.")
+    if not path.is_file():
+        return None
+    if (protocol := load_protocol(path)).id != board.name:
+        raise KbenchError(f"{path}: is {protocol.id}, but its folder is named {board.name}.")
+    return protocol
+
+
+def objections(summary: Summary, protocol: Protocol) -> Iterator[str]:
+    """Why a summary cannot stand beside others. It needs the protocol as frozen, and a complete track."""
+    if (summary.protocol, summary.protocol_sha256) != (protocol.id, protocol.sha256):
+        yield (
+            f"is of another protocol: {summary.protocol:.100} with hash {summary.protocol_sha256[:16]}, "
+            f"where the leaderboard's is {protocol.id} with hash {protocol.sha256[:16]}."
+        )
+        return
+    if labels := summary.deviations.labels():
+        yield f"deviates from the protocol ({', '.join(labels)}). Run it again without that."
+        return
+    for task, name in summary.by_key:
+        if task not in protocol.tasks or name not in protocol.metrics:
+            yield f"has {name} of {task}, which {protocol.id} does not."
+    tasks = summary.tasks
+    for task in (task for task in summary.data_sha256 if task not in tasks):
+        yield f"the metrics of {task} are missing."
+    for task in (task for task in tasks if task in protocol.tasks):
+        digest, pin = summary.data_sha256.get(task), protocol.tasks[task].get("data_sha256")
+        if digest is None:
+            yield f"the data hash of {task} is missing."
+        elif pin not in (None, digest):
+            yield f"the data hash of {task} is {digest}, but the protocol pins {pin}."
+    if not complete_tracks(protocol, tasks):
+        yield f"completes no track. {shortfall(protocol, tasks, protocol.tracks)}"
+
+
+def complete_tracks(protocol: Protocol, tasks: Collection[str]) -> list[str]:
+    return [track for track, members in protocol.tracks.items() if set(members) <= set(tasks)]
+
+
+def shortfall(protocol: Protocol, tasks: Collection[str], tracks: Iterable[str]) -> str:
+    """What each of these tracks still lacks."""
+    lacking = {track: [task for task in protocol.tracks[track] if task not in tasks] for track in tracks}
+    return " ".join(f"Track {track} is missing {listed(names)}." for track, names in lacking.items())
+
+
+def same_data(a: Summary, b: Summary) -> bool:
+    return all(b.data_sha256.get(task, digest) == digest for task, digest in a.data_sha256.items())

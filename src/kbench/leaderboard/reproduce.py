@@ -1,26 +1,64 @@
-"""Running the built-in models of entries again, to see that they give the entries' numbers."""
+"""How far an entry can be trusted, the command that gives its numbers, and running that again."""
 
 import fnmatch
 import tempfile
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from enum import StrEnum
 from pathlib import Path
 from typing import Literal
 
+from kbench.core import shipped
 from kbench.core.errors import KbenchError, choices
 from kbench.core.protocol import Protocol
 from kbench.core.summary import Summary
 from kbench.leaderboard.check import CheckedEntry, check_entry, protocol_of
 from kbench.leaderboard.compare import Checked
-from kbench.leaderboard.entry import Entry
-from kbench.leaderboard.layout import subfolders
-from kbench.leaderboard.trust import Trust, trust_of
+from kbench.leaderboard.entry import Entry, complete_tracks, subfolders
 from kbench.models.files import with_paths
-from kbench.runs.mismatches import json_mismatches, metric_mismatches, outcome_mismatches
+from kbench.runs.mismatches import has_plain_options, json_mismatches, metric_mismatches, outcome_mismatches
 from kbench.runs.runner import Execution, Request, Runner
 from kbench.suites.base import suite_of
 
 _RERUN = "the rerun's outputs"
+
+
+class Trust(StrEnum):
+    PUBLISHED = "published elsewhere"
+    SELF_REPORTED = "self-reported"
+    REPRODUCIBLE = "reproducible"
+
+
+MEANINGS = {
+    Trust.REPRODUCIBLE: "A built-in model. The command shown gives these numbers.",
+    Trust.SELF_REPORTED: "Every value and interval was recomputed from the submitted outcomes. "
+    "The outcomes themselves could be forged.",
+    Trust.PUBLISHED: "Copied from the cited source. It has no outcomes, so nothing was recomputed.",
+}
+
+
+def trust_of(entry: Entry, protocol: Protocol) -> Trust:
+    if entry.published:
+        return Trust.PUBLISHED
+    model = entry.summary.model
+    builtin = suite_of(protocol).models.get(model.spec) if model.kind == "builtin" else None
+    rerunnable = builtin is not None and getattr(builtin, "reproducible", True)
+    return Trust.REPRODUCIBLE if rerunnable and has_plain_options(model) else Trust.SELF_REPORTED
+
+
+def command_of(summary: Summary, protocol: Protocol) -> str:
+    """Built afresh and quoted, so that no entry can put a shell command of its own on the page."""
+    tasks = summary.tasks
+    tracks = complete_tracks(protocol, tasks)
+    covered = {task for track in tracks for task in protocol.tracks[track]}
+    patterns = [*tracks, *(task for task in tasks if task not in covered)]
+    if set(tasks) == set(protocol.tasks):
+        patterns = []
+    elif set(tracks) & set(protocol.tasks):  # --task would take such a track for the task.
+        patterns = tasks
+    released = protocol.origin.resolve().parent == shipped.BENCHMARKS
+    named = protocol if released else Protocol(protocol.document, Path(f"{protocol.id}.json"))
+    return Request(named, tasks=patterns, deviations=summary.deviations).command(summary.model)
 
 
 @dataclass(frozen=True)
@@ -89,7 +127,7 @@ def _rerun(member: CheckedEntry, protocol: Protocol, choice: Choice) -> Attempt:
     numbers = [
         *metric_mismatches(claimed.metrics, summary.metrics, _RERUN),
         *json_mismatches(claimed.details, summary.details, "details", _RERUN),
-    ] or list(outcome_mismatches(member.outcomes, outcomes))
+    ] or list(outcome_mismatches(member.result.outcomes, outcomes))
     if not claims and not numbers:
         return Attempt(entry.folder, "reproduced", [f"all {len(summary.metrics)} metrics are the same"])
     # A neural model's last digits depend on the hardware, and can flip a close sample.

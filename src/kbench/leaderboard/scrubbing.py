@@ -32,7 +32,7 @@ def public_text(text: str) -> str:
     with suppress(RuntimeError):
         if len((home := Path.home()).parts) > 1:
             text = re.sub(rf"(?<![\w/\\.-]){re.escape(str(home))}(?![\w.-])", "~", text)
-    return _URL_OR_PATH.sub(lambda found: found["url"] or found["last"] or "~", redacted(text))
+    return _URL_OR_PATH.sub(lambda match: match["url"] or match["last"] or "~", redacted(text))
 
 
 def public_json(value: Any) -> Any:

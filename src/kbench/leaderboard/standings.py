@@ -1,29 +1,27 @@
 """Who is ranked with whom, and which of them are tied."""
 
+import functools
 import itertools
 import json
 import string
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
-from kbench.core.intervals import Outcomes
+from kbench.core.headline import Headline, Placement
 from kbench.core.protocol import Protocol
 from kbench.core.summary import Result
-from kbench.leaderboard.eligibility import same_data
+from kbench.leaderboard.entry import same_data
 from kbench.models.options import format_value
 from kbench.runs.diff import signs
 from kbench.runs.mismatches import Key, same_samples
+from kbench.suites.base import headlines_of, impossible_scores, placement_of
 
-
-@dataclass(frozen=True)
-class Contestant:
-    result: Result
-    outcomes: Mapping[Key, Outcomes] = field(default_factory=dict)  # Without them there is no pairing.
+IMPOSSIBLE = "IMPOSSIBLE score"
 
 
 @dataclass(frozen=True)
 class Rank:
-    """How one result stands among the others on one metric of one task."""
+    """How one result stands among the others on one figure."""
 
     tied_with: Sequence[str]
     groups: Sequence[str]  # Letters. Two results share one exactly when they are tied.
@@ -42,22 +40,84 @@ class Division:
     def protocol(self) -> Protocol:
         return self.results[0].protocol
 
+    @functools.cached_property
+    def rankings(self) -> list["Ranking"]:
+        return rankings(self.results)
 
-def divisions(contestants: Sequence[Contestant]) -> list[Division]:
-    groups: list[list[Contestant]] = []
-    for new in contestants:
-        fitting = (group for group in groups if all(_comparable(new.result, old.result) for old in group))
+
+@dataclass(frozen=True)
+class Ranked:
+    """A row of a ranking."""
+
+    result: Result
+    placement: Placement
+    headlines: Mapping[str, Headline]  # By name.
+    place: int | None = None
+    ranks: Mapping[str, Rank] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Ranking:
+    """The results of one track and one of the suite's divisions, by their headlines, the best first."""
+
+    track: str
+    division: str
+    figures: Sequence[Headline]  # An example of each.
+    rows: Sequence[Ranked]
+
+
+def divisions(results: Sequence[Result]) -> list[Division]:
+    groups: list[list[Result]] = []
+    for new in results:
+        fitting = (group for group in groups if all(_comparable(new, old) for old in group))
         if (group := next(fitting, None)) is None:
             groups.append(group := [])
         group.append(new)
-    conditions = [_conditions(group[0].result) for group in groups]
-    found = []
+    conditions = [_conditions(group[0]) for group in groups]
+    divided = []
     for i, group in enumerate(groups):
-        facts = disclosed(group[0].result) + group[0].result.summary.deviations.labels()
+        facts = disclosed(group[0]) + group[0].summary.deviations.labels()
         if conditions.count(conditions[i]) > 1:
             facts.append(f"data version {conditions[: i + 1].count(conditions[i])}")
-        found.append(Division(", ".join(facts), [member.result for member in group], _ranks(group)))
-    return found
+        ranks = _ranks([result for result in group if not impossible_scores(result)])
+        divided.append(Division(", ".join(facts), group, ranks))
+    return divided
+
+
+def rankings(results: Sequence[Result]) -> list[Ranking]:
+    """By track, and then in the suite's order of divisions. The results must be comparable."""
+    groups: dict[tuple[str, float, str], list[Ranked]] = {}
+    for result in results:
+        headlines, impossible = headlines_of(result), bool(impossible_scores(result))
+        for track in dict.fromkeys(headline.track for headline in headlines):
+            placement = placement_of(result, track)
+            if impossible:
+                placement = replace(placement, remark=IMPOSSIBLE, ranked=False)
+            row = Ranked(result, placement, {h.name: h for h in headlines if h.track == track})
+            groups.setdefault((track, placement.order, placement.division), []).append(row)
+    return [_ranking(track, division, rows) for (track, _, division), rows in sorted(groups.items())]
+
+
+def _ranking(track: str, division: str, rows: Sequence[Ranked]) -> Ranking:
+    fullest = sorted(rows, key=lambda row: -len(row.headlines))
+    figures = {name: headline for row in fullest for name, headline in row.headlines.items()}
+    names = [name for name, headline in figures.items() if headline.ranks]
+
+    def key(row: Ranked) -> list[tuple[float, ...]]:
+        return [row.headlines[name].rank_key if name in row.headlines else () for name in names]
+
+    rows = sorted(rows, key=lambda row: (row.placement.ranked, key(row)), reverse=True)
+    ranked = [row for row in rows if row.placement.ranked]
+    ranks: dict[str, dict[str, Rank]] = {row.result.label: {} for row in rows}
+    for name in names:
+        rivals = {row.result.label: row.headlines[name] for row in ranked if name in row.headlines}
+        order = sorted(rivals, key=lambda label: rivals[label].rank_key, reverse=True)
+        beaten = (rivals[a].beats(rivals[b]) for a, b in itertools.combinations(order, 2))
+        for label, rank in _with_ties(order, beaten).items() if len(order) > 1 else ():
+            ranks[label][name] = rank
+    places = {row.result.label: 1 + sum(key(other) > key(row) for other in ranked) for row in ranked}
+    rows = [replace(row, place=places.get(row.result.label), ranks=ranks[row.result.label]) for row in rows]
+    return Ranking(track, division, list(figures.values()), rows)
 
 
 def disclosed(result: Result) -> list[str]:
@@ -73,33 +133,40 @@ def _comparable(a: Result, b: Result) -> bool:
     return _conditions(a) == _conditions(b) and same_data(a.summary, b.summary)
 
 
-def _ranks(group: Sequence[Contestant]) -> dict[tuple[str, Key], Rank]:
-    protocol = group[0].result.protocol
-    fields: dict[Key, list[Contestant]] = {}
-    for key in dict.fromkeys(key for member in group for key in member.outcomes):
-        field = [member for member in group if key in member.outcomes and key in member.result.summary.by_key]
-        if len(field) > 1 and all(same_samples(field[0].outcomes[key], m.outcomes[key]) for m in field):
-            better = 1 if protocol.metrics[key[1]]["direction"] == "lower" else -1
-            fields[key] = sorted(field, key=lambda m: better * m.result.summary.by_key[key].value)
+def _ranks(group: Sequence[Result]) -> dict[tuple[str, Key], Rank]:
+    rivals: dict[Key, list[Result]] = {}
+    for key in dict.fromkeys(key for result in group for key in result.outcomes):
+        own = [result for result in group if key in result.outcomes and key in result.summary.by_key]
+        if len(own) > 1 and all(same_samples(own[0].outcomes[key], r.outcomes[key]) for r in own):
+            better = 1 if own[0].protocol.metrics[key[1]]["direction"] == "lower" else -1
+            rivals[key] = sorted(own, key=lambda result: better * result.summary.by_key[key].value)
     pairs = (
         (first.outcomes[key], second.outcomes[key])
-        for key, field in fields.items()
-        for first, second in itertools.combinations(field, 2)
+        for key, own in rivals.items()
+        for first, second in itertools.combinations(own, 2)
     )
-    verdicts, ranks = iter(signs(pairs, protocol.seed)), {}
-    for key, field in fields.items():
-        places = range(len(field))
-        tied = {pair for pair in itertools.combinations(places, 2) if not next(verdicts)}
-        tied |= {(j, i) for i, j in tied}
-        cliques = list(zip(_letters(), _cliques(tied, places), strict=False))
-        directed = protocol.metrics[key[1]]["direction"] != "none"
-        for i, member in enumerate(field):
-            ranks[member.result.label, key] = Rank(
-                [field[j].result.label for j in places if (i, j) in tied],
-                [letter for letter, clique in cliques if i in clique],
-                directed and all((i, j) in tied for j in range(i)),
-            )
+    verdicts, ranks = iter(signs(pairs, group[0].protocol.seed) if group else ()), {}
+    for key, own in rivals.items():
+        directed = own[0].protocol.metrics[key[1]]["direction"] != "none"
+        for label, rank in _with_ties([result.label for result in own], verdicts).items():
+            ranks[label, key] = replace(rank, leads=rank.leads and directed)
     return ranks
+
+
+def _with_ties(labels: Sequence[str], differ: Iterator[object]) -> dict[str, Rank]:
+    """`labels` are in order, the best first. `differ` has a verdict for each of their pairs in turn."""
+    places = range(len(labels))
+    tied = {pair for pair in itertools.combinations(places, 2) if not next(differ)}
+    tied |= {(j, i) for i, j in tied}
+    cliques = list(zip(_letters(), _cliques(tied, places), strict=False))
+    return {
+        label: Rank(
+            [labels[j] for j in places if (i, j) in tied],
+            [letter for letter, clique in cliques if i in clique],
+            all((i, j) in tied for j in range(i)),
+        )
+        for i, label in enumerate(labels)
+    }
 
 
 def _cliques(tied: set[tuple[int, int]], places: range) -> Iterator[set[int]]:

@@ -6,7 +6,7 @@ import hashlib
 import itertools
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from importlib import resources
 from pathlib import Path
 from typing import Any
@@ -14,16 +14,15 @@ from urllib.parse import quote
 
 import jinja2
 from markupsafe import Markup
-from matplotlib.figure import Figure
 
-import kbench
 from kbench.core.figures import Gallery
 from kbench.core.files import write_atomic
-from kbench.pages import formats, galleries
-from kbench.pages.charts import Drawing
+from kbench.core.version import __version__
+from kbench.pages import charts, tables
+from kbench.pages.charts import ChartLayout, figure_of
+from kbench.pages.panels import Palette, drawing, saved
 from kbench.pages.sections import Block, Section
-from kbench.pages.sheets import Code, Link, Score, Sheet, clean, number_of, text_of
-from kbench.pages.styles import Palette, drawing, saved
+from kbench.pages.tables import Code, Link, PageTable, Score, clean, deviation_note, number_of, text_of
 
 _NAMES = {"svg": "SVG", "pdf": "PDF", "csv": "CSV", "md": "Markdown", "tex": "LaTeX"}
 
@@ -44,6 +43,10 @@ class _Files:
         return stem, [Link(_NAMES[end], quote(f"{self.folder.name}/{stem}.{end}")) for end in contents]
 
 
+def files_folder(page: Path) -> Path:
+    return page.with_name(f"{page.stem}-files")
+
+
 def write_html(
     output: Path,
     title: str,
@@ -51,18 +54,17 @@ def write_html(
     intro: Sequence[str] = (),
     home: Link | None = None,
     labels: Sequence[str] = (),
-) -> Path:
-    """Write the page, and give the folder of its files. `labels` get their colours first, in order."""
-    files, palette = _Files(output.with_name(f"{output.stem}-files")), Palette()
-    for label in labels:
-        palette.look(label)
+) -> None:
+    """Write the page and the folder of its files. `labels` get their colours first, in order."""
+    files, palette = _Files(files_folder(output)), Palette.of(labels)
     with drawing():
         shown = [
             {
                 "section": section,
-                "blocks": [_prepare(block, files, palette) for block in section.blocks],
+                "notes": [*filter(None, [deviation_note(section.deviations), *section.notes])],
+                "blocks": [_prepare(block, section.deviations, files, palette) for block in section.blocks],
                 "links": section.data
-                and files.save(section.data.name, {"csv": formats.as_csv(section.data)})[1],
+                and files.save(section.data.name, {"csv": tables.as_csv(section.data)})[1],
             }
             for section in sections
         ]
@@ -75,28 +77,24 @@ def write_html(
         style=Markup(style),
         script=Markup(script),
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
-        version=kbench.__version__,
+        version=__version__,
     )
     write_atomic(output, page)
-    return files.folder
 
 
-def _prepare(block: Block, files: _Files, palette: Palette) -> dict[str, Any]:
-    if isinstance(block, Sheet):
-        texts = {"csv": formats.as_csv, "md": formats.as_markdown, "tex": formats.as_latex}
-        stem, links = files.save(block.name, {end: write(block) for end, write in texts.items()})
-        return {"kind": "sheet", "it": block, "id": stem, "links": links}
+def _prepare(block: Block, deviations: Sequence[str], files: _Files, palette: Palette) -> dict[str, Any]:
+    if isinstance(block, PageTable):
+        texts = {"csv": tables.as_csv, "md": tables.as_markdown, "tex": tables.as_latex}
+        noted = replace(block, deviations=deviations)
+        stem, links = files.save(block.name, {end: write(noted) for end, write in texts.items()})
+        return {"kind": "table", "it": block, "id": stem, "links": links}
+    figure = figure_of(block, palette, deviation_note(deviations))
+    stem, links = files.save(block.name, {kind: saved(figure, kind) for kind in ("svg", "pdf")})
     if isinstance(block, Gallery):
-        stem, links = files.save(block.name, _pictures(galleries.gallery_figure(block)))
         return {"kind": "gallery", "it": block, "id": stem, "links": links}
-    drawn = Drawing(block, palette)
-    stem, links = files.save(block.name, _pictures(drawn.figure()))
+    drawn = ChartLayout(block, palette)
     panels = [(width, Markup(svg)) for width, svg in drawn.inline(stem)]
     return {"kind": "chart", "it": block, "id": stem, "links": links, "drawn": drawn, "panels": panels}
-
-
-def _pictures(figure: Figure) -> dict[str, bytes | str]:
-    return {kind: saved(figure, kind) for kind in ("svg", "pdf")}
 
 
 def _asset(name: str) -> str:
@@ -117,9 +115,9 @@ def _template() -> jinja2.Template:
     environment.globals.update(
         text_of=text_of,
         number_of=number_of,
-        squares=galleries.squares,
-        shape=galleries.shape,
-        WRONG=galleries.WRONG,
+        squares=charts.squares,
+        shape=charts.shape,
+        WRONG=charts.WRONG,
     )
     tests: dict[str, Any] = {
         "score": lambda cell: isinstance(cell, Score),

@@ -1,26 +1,117 @@
-"""Drawing one panel of a chart."""
+"""Drawing one panel of a chart, with one style for each label throughout a report."""
 
 import functools
+import io
 import math
 import textwrap
-from collections.abc import Sequence
-from dataclasses import dataclass
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from typing import Any
 
+import matplotlib as mpl
 import numpy as np
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.markers import MarkerStyle
 from matplotlib.ticker import FuncFormatter, MaxNLocator, NullLocator
 
 from kbench.core.figures import Panel, Point, Series
-from kbench.pages.levels import draw_levels, ink_of
-from kbench.pages.sheets import clean
-from kbench.pages.styles import DASHES, FILLS, HATCHES, HEIGHT, Look, Palette
+from kbench.pages.tables import clean
 
+# Colour and shape both tell labels apart, for print and for colour-blind readers. The two counts have no
+# common factor, so 132 labels pass before a pairing recurs.
+COLOURS = (
+    *("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9"),
+    *("#222222", "#7b3294", "#8c8c1a", "#a50f15", "#f0189b", "#8a5a3c"),
+)
+MARKERS = "os^Dv<P>Xp*"
+DASHES: tuple[tuple[float, ...], ...] = ((), (4, 2), (1, 1.5), (6, 1.5, 1, 1.5), (8, 3), (3, 1, 1, 1, 1, 1))
+FILLS = ("full", "none", "left", "bottom", "right", "top")
+HATCHES = ("", "////", "....", "xxxx", "\\\\\\\\", "----")
+GREY = "#555555"
+HEIGHT = 1.75  # Of every panel's axes, in inches.
 SERIES_ID = "series-"
 MIN_WIDTH, MAX_WIDTH = 1.85, 6.5  # Of the axes, in inches.
 _DIGIT = 0.062  # Inches of one character of a tick's label.
 _LONGEST_TICK = 28
+
+_SETTINGS: dict[Any, Any] = {
+    "font.size": 8,
+    "axes.titlesize": 8.5,
+    "xtick.labelsize": 7,
+    "ytick.labelsize": 7,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.linewidth": 0.6,
+    "axes.axisbelow": True,
+    "text.parse_math": False,  # A name with two dollar signs is text.
+    "pdf.fonttype": 42,  # Publishers refuse Type 3 fonts.
+    "svg.hashsalt": "kbench",
+}
+_UNDATED = {"svg": {"Date": None, "Creator": None}, "pdf": {"CreationDate": None}}
+
+
+@dataclass(frozen=True)
+class Style:
+    number: int
+
+    @property
+    def colour(self) -> str:
+        return COLOURS[self.number % len(COLOURS)]
+
+    @property
+    def marker(self) -> str:
+        return MARKERS[self.number % len(MARKERS)]
+
+    @property
+    def outline(self) -> str:
+        """The marker as the points of an SVG polygon about the origin, for a page's legend."""
+        marker: Any = MarkerStyle(self.marker)
+        [corners] = marker.get_path().to_polygons(marker.get_transform().frozen().scale(90, -90))
+        return " ".join(f"{x / 10:.1f},{y / 10:.1f}" for x, y in corners)
+
+
+@dataclass
+class Palette:
+    numbers: dict[str, int] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, labels: Sequence[str]) -> "Palette":
+        return cls({label: i for i, label in enumerate(dict.fromkeys(labels))})
+
+    def style(self, label: str) -> Style:
+        return Style(self.numbers.setdefault(label, len(self.numbers)))
+
+
+@contextmanager
+def drawing() -> Iterator[None]:
+    """The same figures whatever the user's matplotlibrc says."""
+    with mpl.rc_context(), warnings.catch_warnings():
+        mpl.rcdefaults()
+        mpl.rcParams.update(_SETTINGS)
+        warnings.filterwarnings("ignore", "Glyph .* missing")
+        yield
+
+
+class PaperFigure(Figure):
+    """A figure that shows in a notebook without pyplot, and is saved with fonts that publishers take."""
+
+    def savefig(self, *arguments: Any, **keywords: Any) -> None:
+        with mpl.rc_context({"pdf.fonttype": _SETTINGS["pdf.fonttype"]}):
+            super().savefig(*arguments, **keywords)
+
+    def _repr_svg_(self) -> str:
+        return saved(self, "svg").decode()
+
+
+def saved(figure: Figure, kind: str, settings: dict[Any, Any] | None = None) -> bytes:
+    out = io.BytesIO()
+    with mpl.rc_context(settings):
+        figure.savefig(out, format=kind, metadata=_UNDATED[kind])
+    return out.getvalue()
 
 
 @dataclass(frozen=True)
@@ -75,10 +166,10 @@ def draw_panel(axes: Axes, plot: Plot, width: float, palette: Palette, variants:
         step = min(0.8 / count, 0.8 if panel.kind == "bars" else 0.1 * len(place) / width)
         if place and panel.kind != "line":
             xs += (i - (count - 1) / 2) * step
-        look, variant = palette.look(series.label), variants.index(series.variant) % len(DASHES)
-        for artist in _draw_series(axes, panel.kind, xs, points, look, variant, step, count):
-            artist.set_gid(f"{SERIES_ID}{look.number}")
-        curves.append(ink_of(panel.kind, xs, points, panel.log_x and not place and xs[0] > 0))
+        style, variant = palette.style(series.label), variants.index(series.variant) % len(DASHES)
+        for artist in _draw_series(axes, panel.kind, xs, points, style, variant, step, count):
+            artist.set_gid(f"{SERIES_ID}{style.number}")
+        curves.append(_covered_by(panel.kind, xs, points, panel.log_x and not place and xs[0] > 0))
     _x_axis(axes, plot, width)
     if panel.fraction:
         axes.set_ylim(-0.03, 1.03)
@@ -86,7 +177,7 @@ def draw_panel(axes: Axes, plot: Plot, width: float, palette: Palette, variants:
     else:
         axes.yaxis.set_major_locator(MaxNLocator(5))
         axes.yaxis.set_major_formatter(FuncFormatter(lambda y, _: _short(y)))
-    draw_levels(axes, panel.levels, curves, width)
+    _draw_levels(axes, panel.levels, curves, width)
     axes.grid(axis="y", color="#e6e6e6", linewidth=0.5)
     axes.tick_params(length=2.5, width=0.6, pad=2)
     # Fixed places save the measuring that otherwise takes most of the time.
@@ -102,7 +193,7 @@ def _draw_series(
     kind: str,
     xs: np.ndarray,
     points: list[Point],
-    look: Look,
+    style: Style,
     variant: int,
     step: float,
     count: int,
@@ -112,19 +203,19 @@ def _draw_series(
     drawn: list[Any] = []
     if kind == "bars":
         drawn += axes.bar(
-            xs, values, step, color=look.colour, hatch=HATCHES[variant], edgecolor="white", lw=0
+            xs, values, step, color=style.colour, hatch=HATCHES[variant], edgecolor="white", lw=0
         )
     else:
         # Open markers let a curve show through another that it coincides with.
         size = 0 if kind == "line" and len(xs) > 25 else 3.6 if kind == "line" else 4.2
         drawn += axes.plot(
-            xs, values, color=look.colour, marker=look.marker, ms=size, **line_style(kind, variant)
+            xs, values, color=style.colour, marker=style.marker, ms=size, **line_style(kind, variant)
         )
     if kind == "line" and len(xs) > 1:
         opacity = 0.2 if count <= 10 else 0.1
-        drawn.append(axes.fill_between(xs, lows, highs, color=look.colour, alpha=opacity, linewidth=0))
+        drawn.append(axes.fill_between(xs, lows, highs, color=style.colour, alpha=opacity, linewidth=0))
     elif not np.isnan(lows).all():
-        colour = "black" if kind == "bars" else look.colour
+        colour = "black" if kind == "bars" else style.colour
         drawn.append(axes.vlines(xs, lows, highs, color=colour, linewidth=0.8))
     return drawn
 
@@ -171,3 +262,41 @@ def _short(number: float) -> str:
         if abs(number) >= 4000 and number % unit == 0:
             return f"{number / unit:g}{letter}"
     return f"{number:.0f}" if float(number).is_integer() and abs(number) < 1e9 else f"{number:.4g}"
+
+
+def _draw_levels(axes: Axes, levels: Mapping[str, float], curves: list[np.ndarray], width: float) -> None:
+    """Label each level wherever along it, above or below, the least is drawn."""
+    lines = {
+        label: axes.axhline(y, color=GREY, lw=0.7, ls=(0, (1, 1.5)), zorder=1.5)
+        for label, y in levels.items()
+    }
+    axes.autoscale_view()
+    to_axes = axes.transData + axes.transAxes.inverted()
+    taken = [to_axes.transform(curve) for curve in curves]
+    heights = {label: to_axes.transform((axes.get_xlim()[0], levels[label]))[1] for label in lines}
+    across = np.linspace(0, 1, 40)
+    taken += [np.column_stack([across, np.full(40, y)]) for y in heights.values()]
+    tall = 0.11 / HEIGHT
+    for label, y in heights.items():
+        wide, drawn = min(0.98, len(label) * 0.056 / width), np.concatenate(taken)
+        lefts, bottoms = np.linspace(0.01, 0.99 - wide, 7), (y + 0.02, y - 0.02 - tall)
+        spots = [(x, b) for b in bottoms if 0 <= b <= 1.02 - tall for x in lefts] or [(0.01, y)]
+        centres = np.array(spots)[:, None] + (wide / 2, tall / 2)
+        covered = (np.abs(drawn - centres) < (wide / 2 + 0.02, tall / 2 + 0.012)).all(axis=2).sum(axis=1)
+        x, bottom = spots[covered.argmin()]
+        axes.text(
+            x, bottom + tall / 2, clean(label), transform=axes.transAxes, va="center", size=7, color=GREY
+        )
+        taken.append(np.column_stack([x + wide * across, np.full(40, bottom + tall / 2)]))
+
+
+def _covered_by(kind: str, xs: np.ndarray, points: list[Point], log_x: bool) -> np.ndarray:
+    """float[n, 2]: points along all that a series draws."""
+    values = np.array([point.value for point in points], float)
+    if kind == "line":
+        places = np.linspace(0, len(xs) - 1, 8 * len(xs))
+        along = np.interp(places, range(len(xs)), np.log(xs) if log_x else xs)
+        return np.column_stack([np.exp(along) if log_x else along, np.interp(places, range(len(xs)), values)])
+    ends = np.array([p.interval or (p.value, p.value) for p in points], float)
+    ys = np.linspace(0 * values if kind == "bars" else ends[:, 0], ends[:, 1], 20)
+    return np.column_stack([np.tile(xs, 20), ys.ravel()])

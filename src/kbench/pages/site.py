@@ -5,13 +5,18 @@ from dataclasses import replace
 from pathlib import Path
 
 from kbench.leaderboard.check import Board, Inspection
-from kbench.leaderboard.eligibility import complete_tracks
-from kbench.leaderboard.entry import TABLES, Entry
-from kbench.leaderboard.trust import MEANINGS, command_of, trust_of
+from kbench.leaderboard.entry import TABLES, Entry, complete_tracks
+from kbench.leaderboard.reproduce import MEANINGS, command_of, trust_of
 from kbench.models.options import format_value
-from kbench.pages.formats import as_markdown, markdown_text
-from kbench.pages.sections import Section, audit_text, figure_sections, result_sections, with_disclosures
-from kbench.pages.sheets import Cell, Code, Link, Sheet
+from kbench.pages.sections import (
+    Section,
+    audit_text,
+    figure_sections,
+    headline_sections,
+    result_sections,
+    with_disclosures,
+)
+from kbench.pages.tables import Cell, Code, Link, PageTable, as_markdown, markdown_text
 
 TITLE = "kbench leaderboards"
 INTRO = (
@@ -21,16 +26,16 @@ INTRO = (
 _GENERATED = "<!-- Written by `kbench leaderboard build`. Do not edit. -->"
 
 
-def markdown_tables(reference: Path, found: Inspection) -> dict[Path, str]:
+def markdown_tables(reference: Path, inspection: Inspection) -> dict[Path, str]:
     """What each README.md must hold. One that rests on a faulty entry is left out."""
-    tables = {b.folder / TABLES: _markdown(b.protocol.id, _intro(b), _sections(b)) for b in found.boards}
-    if not found.faults:
-        tables[reference / TABLES] = _markdown(TITLE, [INTRO], _index(found.boards, f"/{TABLES}"))
+    tables = {b.folder / TABLES: _markdown(b.protocol.id, _intro(b), _sections(b)) for b in inspection.boards}
+    if not inspection.faults:
+        tables[reference / TABLES] = _markdown(TITLE, [INTRO], _index(inspection.boards, f"/{TABLES}"))
     return tables
 
 
-def stale_tables(reference: Path, found: Inspection) -> Iterator[str]:
-    for path, text in markdown_tables(reference, found).items():
+def stale_tables(reference: Path, inspection: Inspection) -> Iterator[str]:
+    for path, text in markdown_tables(reference, inspection).items():
         if not path.is_file():
             yield f"{path}: missing. Run `kbench leaderboard build`."
             continue
@@ -70,10 +75,12 @@ def _sections(board: Board) -> list[Section]:
     }
     rows = [_entry_row(member.entry, board) for member in board.members]
     columns = ["Entry", "Model", "Trust", "Audit", "Tracks", "Submitted", "Notes", "Command or source"]
+    headlines = list(headline_sections(board.divisions, shown))
+    figures = list(figure_sections(with_disclosures([member.result for member in board.members])))
+    results = list(result_sections(board.divisions, shown))
     return [
-        *result_sections(board.divisions, shown),
-        *figure_sections(with_disclosures([member.result for member in board.members])),
-        Section("Entries", [Sheet("entries", "", "", columns, rows, prose=True)], meanings),
+        *(headlines + figures + results if headlines else results + figures),
+        Section("Entries", [PageTable("entries", "", "", columns, rows, prose=True)], meanings),
     ]
 
 
@@ -109,7 +116,7 @@ def _index(boards: Sequence[Board], suffix: str) -> list[Section]:
         for b in boards
     ]
     levels = [[str(level), meaning] for level, meaning in MEANINGS.items()]
-    protocols = Sheet("protocols", "", "", ["Protocol", "Entries", "What it measures"], rows, prose=True)
+    protocols = PageTable("protocols", "", "", ["Protocol", "Entries", "What it measures"], rows, prose=True)
     trust = replace(protocols, name="trust", columns=["Level", "Meaning"], rows=levels)
     return [Section("Protocols", [protocols]), Section("How far an entry can be trusted", [trust])]
 
@@ -117,11 +124,11 @@ def _index(boards: Sequence[Board], suffix: str) -> list[Section]:
 def _markdown(title: str, intro: Sequence[str], sections: Sequence[Section]) -> str:
     parts = [_GENERATED, f"# {markdown_text(title)}", *map(markdown_text, intro)]
     for section in sections:
-        if not (sheets := [block for block in section.blocks if isinstance(block, Sheet)]):
+        if not (tables := [block for block in section.blocks if isinstance(block, PageTable)]):
             continue
         heading = "Analyses" if section.heading == "Figures" else section.heading
         parts += [f"## {markdown_text(heading)}", *map(markdown_text, section.notes)]
-        for sheet in sheets:
-            parts += [sheet.title and f"### {markdown_text(sheet.title)}", markdown_text(sheet.caption)]
-            parts.append(as_markdown(sheet).rstrip())
+        for table in tables:
+            parts += [table.title and f"### {markdown_text(table.title)}", markdown_text(table.caption)]
+            parts.append(as_markdown(table).rstrip())
     return "\n\n".join(filter(None, parts)) + "\n"

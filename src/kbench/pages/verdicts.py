@@ -1,29 +1,35 @@
-"""What compare, verify and check found, for the terminal and as JSON."""
+"""What compare, audit and diff print."""
 
-from collections.abc import Sequence
-from dataclasses import asdict
-from typing import Any
+from __future__ import annotations
 
+import itertools
+import re
+from collections import Counter
+from typing import TYPE_CHECKING, Any
+
+from kbench.core.errors import counted, listed
+from kbench.core.summary import Metric, Summary
 from kbench.leaderboard.compare import CAVEAT, Comparison, Standing
-from kbench.leaderboard.eligibility import listed
-from kbench.pages.terminal import console, plain, print_table, with_interval
+from kbench.models.options import format_value
+from kbench.pages.terminal import print_grid, print_table, say, with_interval
+
+if TYPE_CHECKING:
+    from kbench.runs.audit import Audit
+    from kbench.runs.diff import Diff, Paired
+
+MOST_CHANGES = 15  # Shown for one area.
 
 
-def say(text: str) -> None:
-    console().print(plain(text), soft_wrap=True)
-
-
-def counted(count: int, noun: str, plural: str = "") -> str:
-    return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
-
-
-def print_faults(faults: Sequence[str]) -> None:
-    for fault in faults:
-        say(fault)
-    say(f"FAILED: {counted(len(faults), 'fault')}.")
-
-
-def print_comparison(found: Comparison) -> None:
+def print_comparison(comparison: Comparison | Standing, every_row: bool) -> None:
+    if isinstance(comparison, Standing):
+        _print_standing(comparison, every_row)
+        return
+    summary, entry, checked = comparison.summary, comparison.entry, comparison.checked
+    kind = "published entry" if entry.published else "entry"
+    title = f"{summary.model.id} on {summary.protocol}, against the {kind} {entry.name}"
+    if not every_row:
+        cells = {(row.run.task, row.run.name): "pass" if row.passed else "OUTSIDE" for row in checked}
+        print_grid({key: cells.get(key, "not checked") for key in summary.by_key}, _names(summary), title)
     rows = [
         [
             row.run.task,
@@ -32,63 +38,126 @@ def print_comparison(found: Comparison) -> None:
             with_interval(row.reference.value, row.reference.interval),
             "pass" if row.passed else "OUTSIDE",
         ]
-        for row in found.checked
+        for row in checked
+        if every_row or not row.passed
     ]
-    rows += [[m.task, m.name, f"{m.value:.4f}", "", "not checked"] for m in found.unchecked]
-    entry = f"the {'published ' * found.entry.published}entry {found.entry.name}"
-    title = f"{found.summary.model.id} on {found.summary.protocol}, against {entry}"
-    print_table(["task", "metric", "run", "reference [95% interval]", "verdict"], rows, title)
-    say(f"\n{CAVEAT}")
-    if found.unchecked:
-        tasks = listed(dict.fromkeys(metric.task for metric in found.unchecked))
-        say(f"Not checked, since the entry lacks them: {counted(len(found.unchecked), 'metric')} of {tasks}.")
-    if outside := [f"{row.run.name} of {row.run.task}" for row in found.checked if not row.passed]:
-        count = f"{len(outside)} of {len(found.checked)}"
-        say(f"FAILED: {count} outside the entry's intervals: {listed(outside, 6)}.")
-    else:
-        say(f"PASSED: {len(found.checked)} of {len(found.checked)} inside the entry's intervals.")
-
-
-def print_standing(found: Standing) -> None:
-    rows = [
-        [
-            place.run.task,
-            place.run.name,
-            with_interval(place.run.value, place.run.interval),
-            f"{place.place} of {place.of}" if place.place else "not ranked",
-            *(f"{near[0]} {near[1]:.4f}" if near else "" for near in (place.ahead, place.behind)),
-        ]
-        for place in found.places
-    ]
+    rows += [[m.task, m.name, f"{m.value:.4f}", "", "not checked"] for m in comparison.unchecked if every_row]
     if rows:
-        title = f"Where {found.summary.model.id} would stand on {found.summary.protocol}, by value alone"
+        print_table(["task", "metric", "run", "reference [95% interval]", "verdict"], rows, title * every_row)
+        say()
+    say(CAVEAT)
+    if unchecked := comparison.unchecked:
+        tasks = listed(dict.fromkeys(metric.task for metric in unchecked))
+        say(f"Not checked, since the entry lacks them: {counted(len(unchecked), 'metric')} of {tasks}.")
+    say(comparison.caption)
+
+
+def _print_standing(standing: Standing, every_row: bool) -> None:
+    summary = standing.summary
+    title = f"Where {summary.model.id} would stand on {summary.protocol}, by value alone"
+    cells = {
+        (p.run.task, p.run.name): f"{p.place} of {p.of}" if p.place else "not ranked" for p in standing.places
+    }
+    if cells and not every_row:
+        print_grid(cells, _names(summary), title)
+    elif cells:
+        rows = [
+            [
+                *key,
+                with_interval(place.run.value, place.run.interval),
+                cell,
+                *(f"{near[0]} {near[1]:.4f}" if near else "" for near in (place.ahead, place.behind)),
+            ]
+            for (key, cell), place in zip(cells.items(), standing.places, strict=True)
+        ]
         print_table(
             ["task", "metric", "run [95% interval]", "place", "next better", "next after"], rows, title
         )
 
 
-def comparison_json(found: Comparison | Standing) -> dict[str, Any]:
-    head = {"format_version": 1, "protocol": found.summary.protocol, "model": found.summary.model.id}
-    if isinstance(found, Standing):
-        places = [
-            {"task": p.run.task, "name": p.run.name, "value": p.run.value, "place": p.place, "of": p.of}
-            for p in found.places
-        ]
-        return {**head, "entry": None, "passed": None, "standing": places}
-    metrics = [
-        {
-            **asdict(row.run),
-            "reference": {"value": row.reference.value, "interval": row.reference.interval},
-            "passed": row.passed,
-        }
-        for row in found.checked
+def _names(summary: Summary) -> list[str]:
+    """The metrics in the order of the task that has the most."""
+    counts = Counter(task for task, _ in summary.by_key)
+    return list(dict.fromkeys(name for _, name in sorted(summary.by_key, key=lambda key: -counts[key[0]])))
+
+
+def print_audit(audit: Audit, every_row: bool) -> None:
+    if not every_row:
+        run, passed = Counter(c.name for c in audit.checks), Counter(c.name for c in audit.checks if c.passed)
+        print_table(
+            ["check", "passed"], [[name, f"{passed[name]} of {count}"] for name, count in run.items()]
+        )
+        say()
+    if shown := [check for check in audit.checks if every_row or not check.passed]:
+        rows = [[c.task, c.name, "pass" if c.passed else "FAILED", c.detail] for c in shown]
+        print_table(["task", "check", "verdict", "detail"], rows)
+        say()
+    say(audit.caption)
+
+
+def print_diff(diff: Diff) -> None:
+    for letter, side in (("A", diff.a), ("B", diff.b)):
+        facts = ", ".join([side.summary.protocol, *side.summary.deviations.labels()])
+        say(f"{letter}: {side.summary.model.id} on {facts} ({side.label})")
+    if rows := [
+        [h.a.track, h.a.title, h.a, h.b, f"{h.better} better" if h.better else ""] for h in diff.headlines
+    ]:
+        say()
+        print_table(["track", "headline", "A", "B", ""], rows)
+    if diff.paired:
+        say()
+        print_table(
+            ["task", "metric", "A", "B", "B - A [95% interval]", "differ", ""], map(_row, diff.paired)
+        )
+        say(f"\n* {diff.caption}")
+    _print_unpaired(diff)
+    _print_changes(diff)
+
+
+def _print_unpaired(diff: Diff) -> None:
+    tasks_a, tasks_b = diff.a.summary.tasks, diff.b.summary.tasks
+    shared = set(tasks_a) & set(tasks_b)
+    if rows := [[*u.key, _alone(u.a), _alone(u.b), u.reason] for u in diff.unpaired if u.key[0] in shared]:
+        say()
+        print_table(["task", "metric", "A", "B", "why"], rows, "Not paired")
+    for letter, tasks in (("A", tasks_a), ("B", tasks_b)):
+        if alone := [task for task in tasks if task not in shared]:
+            say(f"\nOnly {letter} ran {listed(alone)}.")
+
+
+def _print_changes(diff: Diff) -> None:
+    say()
+    if not diff.changes:
+        say("Provenance is the same: protocol, data, model, code, packages and machine.")
+        return
+    rows, areas = [], {change.area for change in diff.changes}
+    for area, group in itertools.groupby(diff.changes, lambda change: change.area):
+        changes = list(group)
+        rows += [[area, change.key, _brief(change.a), _brief(change.b)] for change in changes[:MOST_CHANGES]]
+        if len(changes) > MOST_CHANGES:
+            rows.append([area, f"and {len(changes) - MOST_CHANGES} more: see --json", "", ""])
+    print_table(["area", "what", "A", "B"], rows, "What differs in provenance")
+    if same := [area for area in ("protocol", "data", "model", "code", "packages") if area not in areas]:
+        say(f"\nThe same in both: {', '.join(same)}.")
+
+
+def _row(row: Paired) -> list[str]:
+    gap = row.difference
+    return [
+        row.a.task,
+        row.a.name,
+        f"{row.a.value:.4f}",
+        f"{row.b.value:.4f}",
+        f"{gap.value:+.4f} [{gap.interval[0]:+.4f}, {gap.interval[1]:+.4f}]",
+        f"{gap.discordant}/{gap.n}",
+        f"* {row.better} better" if row.better else "*" if gap.sign else "",
     ]
-    return {
-        **head,
-        "entry": found.entry.name,
-        "published": found.entry.published,
-        "passed": found.passed,
-        "metrics": metrics,
-        "unchecked": [asdict(metric) for metric in found.unchecked],
-        "note": CAVEAT,
-    }
+
+
+def _alone(metric: Metric | None) -> str:
+    return with_interval(metric.value, metric.interval) if metric else ""
+
+
+def _brief(value: Any) -> str:
+    text = "-" if value is None else format_value(value)
+    return re.sub(r"\b([0-9a-f]{12})[0-9a-f]{28,52}\b", r"\1", text)

@@ -12,14 +12,16 @@ from pathlib import Path
 from typing import Any
 
 from kbench.core import seeds
+from kbench.core.display import Tabular
 from kbench.core.documents import write_json
-from kbench.core.errors import KbenchError
+from kbench.core.errors import KbenchError, counted, listed
 from kbench.core.files import file_sha256
 from kbench.core.intervals import Outcomes
 from kbench.core.progress import Progress
 from kbench.core.protocol import MAX_SEED
 from kbench.core.redaction import HIDDEN
 from kbench.core.suite import Check, Job, Scores
+from kbench.core.summary import Result
 from kbench.models.client import Client
 from kbench.models.identity import files_hint, identify
 from kbench.models.spec import Recipe, recipe_for, without_exit
@@ -28,7 +30,7 @@ from kbench.runs.folder import SUMMARY
 from kbench.runs.runner import Execution
 from kbench.runs.scoring import checked_plan, score_task
 from kbench.runs.workers import Worker, batches
-from kbench.suites.base import Audits, Suite, suite_of
+from kbench.suites.base import Audits, Suite, impossible_scores, suite_of
 
 FORMAT_VERSION = 1
 FURTHER_SEEDS = 30
@@ -37,8 +39,8 @@ _LOCAL_BACKENDS = ("hf", "st")
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class Audit:
+@dataclass(frozen=True, repr=False)
+class Audit(Tabular):
     summary_sha256: str
     fresh_seed: int
     checks: tuple[Check, ...]
@@ -47,9 +49,26 @@ class Audit:
     def passed(self) -> bool:
         return all(check.passed for check in self.checks)
 
+    @property
+    def caption(self) -> str:
+        failed = [check.name for check in self.checks if not check.passed]
+        whole = f"{counted(len(self.checks), 'check')}, on the fresh seed {self.fresh_seed}"
+        return (
+            f"FAILED: {len(failed)} of {whole}: {listed(dict.fromkeys(failed))}."
+            if failed
+            else f"PASSED: {whole}."
+        )
+
+    def rows(self) -> list[dict[str, Any]]:
+        return [{**asdict(check), "passed": bool(check.passed)} for check in self.checks]
+
     def to_json(self) -> dict[str, Any]:
-        checks = [{**asdict(check), "passed": bool(check.passed)} for check in self.checks]
-        return {"format_version": FORMAT_VERSION, "passed": self.passed, **asdict(self), "checks": checks}
+        return {
+            "format_version": FORMAT_VERSION,
+            "passed": self.passed,
+            **asdict(self),
+            "checks": self.rows(),
+        }
 
 
 @without_exit()
@@ -68,7 +87,9 @@ def audit(
     seed = secrets.randbelow(MAX_SEED) if seed is None else seed
     _check_auditable(run, seed)
     auditor = _Auditor(run, *_rebuild(run, trust, model, options or {}), execution, seed)
-    result = Audit(digest, seed, tuple(auditor.checks()))
+    result = Audit(
+        digest, seed, (*impossible_scores(Result(str(path), run.protocol, run.summary)), *auditor.checks())
+    )
     write_json(run.folder.path / AUDIT, result.to_json())
     return result
 

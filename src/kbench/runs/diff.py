@@ -7,10 +7,13 @@ from typing import Any
 
 import numpy as np
 
+from kbench.core.display import Tabular, html_table
+from kbench.core.errors import counted
+from kbench.core.headline import Headline
 from kbench.core.intervals import MIN_DIFFERING, Outcomes, Z, bootstrap
-from kbench.core.protocol import Protocol
-from kbench.core.summary import Metric, Summary
+from kbench.core.summary import Metric, Result, Summary
 from kbench.runs.mismatches import Key, same_samples
+from kbench.suites.base import headlines_of
 
 FALSE_ALARMS = 0.05
 DECIMALS = 12  # Beyond these, a difference is rounding.
@@ -31,14 +34,6 @@ class Difference:
     def sign(self) -> int:
         """Which side of zero the whole interval lies on, or 0."""
         return (self.interval[0] > 0) - (self.interval[1] < 0)
-
-
-@dataclass(frozen=True)
-class Side:
-    name: str
-    protocol: Protocol
-    summary: Summary
-    outcomes: Mapping[Key, Outcomes]
 
 
 @dataclass(frozen=True)
@@ -71,9 +66,20 @@ class Change:
 
 
 @dataclass(frozen=True)
-class Diff:
-    a: Side
-    b: Side
+class HeadlinePair:
+    a: Headline
+    b: Headline
+
+    @property
+    def better(self) -> str | None:
+        return "B" if self.b.beats(self.a) else "A" if self.a.beats(self.b) else None
+
+
+@dataclass(frozen=True, repr=False)
+class Diff(Tabular):
+    a: Result
+    b: Result
+    headlines: Sequence[HeadlinePair]
     paired: Sequence[Paired]
     unpaired: Sequence[Unpaired]
     changes: Sequence[Change]
@@ -86,8 +92,71 @@ class Diff:
     def expected_by_chance(self) -> float:
         return round(FALSE_ALARMS * len(self.paired), 2)
 
+    @property
+    def caption(self) -> str:
+        if not self.paired:
+            reasons = ", ".join(dict.fromkeys(row.reason for row in self.unpaired))
+            return f"Nothing could be paired ({reasons}). Both must be runs of the same items."
+        return (
+            f"{self.excluding_zero} of {counted(len(self.paired), 'interval')} exclude zero. If the two were "
+            f"equally good, up to about {self.expected_by_chance:g} would by chance."
+        )
 
-def diff(a: Side, b: Side) -> Diff:
+    def rows(self) -> list[dict[str, Any]]:
+        return [
+            {
+                "task": row.a.task,
+                "name": row.a.name,
+                "a": row.a.value,
+                "b": row.b.value,
+                "difference": row.difference.value,
+                "low": row.difference.interval[0],
+                "high": row.difference.interval[1],
+                "better": row.better and row.better.lower(),
+            }
+            for row in self.paired
+        ]
+
+    def _repr_html_(self) -> str:
+        rows = [
+            {"track": h.a.track, "figure": h.a.title, "A": str(h.a), "B": str(h.b), "better": h.better}
+            for h in self.headlines
+        ]
+        return (html_table("Headline", rows) if rows else "") + super()._repr_html_()
+
+    def to_json(self) -> dict[str, Any]:
+        def numbers(metric: Metric | None) -> dict[str, Any] | None:
+            return {"value": metric.value, "interval": metric.interval} if metric else None
+
+        return {
+            "format_version": 1,
+            **{
+                letter: {"run": side.label, "protocol": side.summary.protocol, "model": side.summary.model.id}
+                for letter, side in (("a", self.a), ("b", self.b))
+            },
+            "headlines": [
+                {"a": pair.a.to_json(), "b": pair.b.to_json(), "better": pair.better and pair.better.lower()}
+                for pair in self.headlines
+            ],
+            "metrics": [
+                {
+                    **{key: value for key, value in row.items() if key not in ("low", "high")},
+                    **{key: value for key, value in asdict(pair.difference).items() if key != "value"},
+                    "excludes_zero": pair.difference.sign != 0,
+                }
+                for row, pair in zip(self.rows(), self.paired, strict=True)
+            ],
+            "excluding_zero": self.excluding_zero,
+            "expected_by_chance": self.expected_by_chance,
+            "unpaired": [
+                {"task": u.key[0], "name": u.key[1], "a": numbers(u.a), "b": numbers(u.b), "reason": u.reason}
+                for u in self.unpaired
+            ],
+            "provenance": [asdict(change) for change in self.changes],
+        }
+
+
+def diff(a: Result, b: Result) -> Diff:
     first, second = a.summary.by_key, b.summary.by_key
     obstacles = {key: _obstacle(a, b, key) for key in {**first, **second}}
     keys = [key for key, obstacle in obstacles.items() if not obstacle]
@@ -97,10 +166,14 @@ def diff(a: Side, b: Side) -> Diff:
         for key, difference in zip(keys, gaps, strict=True)
     ]
     unpaired = [Unpaired(key, first.get(key), second.get(key), why) for key, why in obstacles.items() if why]
-    return Diff(a, b, paired, unpaired, list(_changes(a.summary, b.summary)))
+    theirs = {(h.track, h.name): h for h in headlines_of(b)} if a.protocol.sha256 == b.protocol.sha256 else {}
+    headlines = [
+        HeadlinePair(h, theirs[h.track, h.name]) for h in headlines_of(a) if (h.track, h.name) in theirs
+    ]
+    return Diff(a, b, headlines, paired, unpaired, list(_changes(a.summary, b.summary)))
 
 
-def _obstacle(a: Side, b: Side, key: Key) -> str | None:
+def _obstacle(a: Result, b: Result, key: Key) -> str | None:
     if key not in a.summary.by_key or key not in b.summary.by_key:
         return f"only in {'A' if key in a.summary.by_key else 'B'}"
     if a.protocol.sha256 != b.protocol.sha256:

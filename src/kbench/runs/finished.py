@@ -3,7 +3,7 @@
 import functools
 import logging
 import shlex
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,9 +15,10 @@ from kbench.core.errors import KbenchError
 from kbench.core.files import file_sha256
 from kbench.core.intervals import Outcomes
 from kbench.core.protocol import Protocol, parse_protocol
-from kbench.core.summary import TOLERANCE, AuditVerdict, Summary, read_summary
+from kbench.core.summary import TOLERANCE, AuditVerdict, Result, Summary, read_summary, refuse_entry
 from kbench.runs.folder import PROTOCOL, SUMMARY, RunFolder
 from kbench.runs.mismatches import Key
+from kbench.suites.base import impossible_scores
 
 AUDIT = "audit.json"
 log = logging.getLogger(__name__)
@@ -39,6 +40,7 @@ def folder_of(path: Path) -> RunFolder:
     """The run folder that a path names, itself or by its summary."""
     if not path.exists():
         raise KbenchError(f"{path}: no such run folder.")
+    refuse_entry(path)
     if not path.is_dir() and path.name != SUMMARY:
         raise KbenchError(f"{path}: not a run folder, nor the {SUMMARY} of one.")
     return RunFolder(path if path.is_dir() else path.parent)
@@ -79,10 +81,18 @@ class FinishedRun:
         protocol = stored_protocol(folder, summary)
         if protocol.sha256 != summary.protocol_sha256:
             raise KbenchError(f"{folder.path / PROTOCOL}: not the protocol that {SUMMARY} names.")
-        for task, name in summary.by_key:
-            if task not in protocol.tasks or name not in protocol.metrics:
-                raise KbenchError(f"{folder.path / SUMMARY}: {protocol.id} has no {name} of {task}.")
+        summary.check_names(protocol, folder.path / SUMMARY)
         return cls(folder, summary, protocol)
+
+    @property
+    def result(self) -> Result:
+        checked = bool(self.audit and self.audit.passed)
+        return Result(str(self.folder.path), self.protocol, self.summary, checked, _Lazy(self), self.audit)
+
+    def warn_if_impossible(self) -> None:
+        if checks := impossible_scores(Result(str(self.folder.path), self.protocol, self.summary)):
+            more = f" So are {len(checks) - 1} more; `kbench audit` lists them." if len(checks) > 1 else ""
+            log.warning("%s%s", checks[0].detail, more)
 
     @functools.cached_property
     def outcomes(self) -> Mapping[Key, Outcomes]:
@@ -111,3 +121,19 @@ class FinishedRun:
         failed = sorted({str(check["name"]) for check in document["checks"] if check["passed"] is not True})
         passed = document["passed"] and not failed
         return AuditVerdict(passed, document.get("fresh_seed"), len(document["checks"]), tuple(failed))
+
+
+@dataclass(frozen=True, eq=False)
+class _Lazy(Mapping[Key, Outcomes]):
+    """A run's outcomes, which are read only if they are used."""
+
+    run: FinishedRun
+
+    def __getitem__(self, key: Key) -> Outcomes:
+        return self.run.outcomes[key]
+
+    def __iter__(self) -> Iterator[Key]:
+        return iter(self.run.outcomes)
+
+    def __len__(self) -> int:
+        return len(self.run.outcomes)

@@ -1,13 +1,21 @@
 """How stored numbers differ from recomputed ones, in words. Numbers within TOLERANCE are equal."""
 
+import json
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
+from kbench.core.errors import KbenchError
 from kbench.core.intervals import Outcomes
-from kbench.core.summary import TOLERANCE, Metric
+from kbench.core.protocol import Protocol
+from kbench.core.summary import TOLERANCE, Metric, ModelRecord
+from kbench.models.client import Client
+from kbench.models.identity import identify
+from kbench.models.spec import recipe_for
+from kbench.suites.base import suite_of
 
 Key = tuple[str, str]  # A task and a metric.
 
@@ -64,6 +72,41 @@ def outcome_mismatches(stored: Mapping[Key, Outcomes], expected: Mapping[Key, Ou
             yield f"{name} of {task} has other clusters than the items give."
     for task, name in sorted(stored.keys() - expected.keys()):
         yield f"{name} of {task} is stored, but the outputs do not give it."
+
+
+def builtin_mismatches(model: ModelRecord, protocol: Protocol) -> Iterator[str]:
+    """A built-in's id and disclosures follow from its spec and options."""
+    suite = suite_of(protocol)
+    if model.kind == "live" or (builtin := suite.models.get(model.spec)) is None:
+        return
+    if model.kind != "builtin" or model.id.partition("(")[0] != model.spec:
+        yield f"the model is {model.id!r:.80} of kind {model.kind:.20}, but {model.spec} is a built-in."
+        return
+    if not getattr(builtin, "reproducible", True):  # It replays a user's answers, under the user's word.
+        return
+    # One that would download or read a file is not built. Its class speaks for it.
+    plain = has_plain_options(model)
+    try:
+        recipe = recipe_for(suite, model.spec, model.options if plain else {})
+        built = plain and not getattr(builtin, "downloads", False)
+        expected = identify(recipe, recipe.build() if built else Client(getattr(builtin, "func", builtin)))
+    except KbenchError as error:
+        yield f"the model's options are not those of {model.spec}: {error}"
+        return
+    if plain and model.id != expected.id:
+        yield f"the model's id is {model.id!r:.80}, but its spec and options give {expected.id!r}."
+    if model.disclosures != expected.disclosures:
+        has, want = (json.dumps(dict(record.disclosures)) for record in (model, expected))
+        yield f"the model's disclosures are {has:.200}, but {model.spec} has {want}."
+
+
+def has_plain_options(model: ModelRecord) -> bool:
+    """A number or a bare word cannot name code, or a file that the reader lacks."""
+    return all(
+        isinstance(value, int | float | None) or (isinstance(value, str) and re.fullmatch(r"[\w+-]*", value))
+        for option in model.options.values()
+        for value in (option if isinstance(option, list) else [option])
+    )
 
 
 def same_samples(a: Outcomes, b: Outcomes) -> bool:

@@ -4,7 +4,8 @@ import itertools
 import logging
 import math
 import re
-from collections.abc import Iterator, Mapping, Sequence
+import traceback
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -14,9 +15,10 @@ from kbench.core.errors import KbenchError, choices
 from kbench.core.protocol import Protocol, changed, freeze, load_protocol
 from kbench.core.redaction import redacted
 from kbench.core.sources import local_path
-from kbench.core.summary import Summary
+from kbench.core.summary import Result, Summary
 from kbench.models.options import format_value, parse_value
 from kbench.models.spec import recipe_for
+from kbench.runs.finished import FinishedRun
 from kbench.runs.runner import Execution, Forecast, Request, Runner
 from kbench.suites.base import suite_of
 
@@ -42,10 +44,34 @@ class Point:
 
 
 @dataclass(frozen=True)
-class Finished:
+class SweptRun:
     point: Point
     folder: Path
-    summary: Summary  # With the sweep's tasks alone, though the folder may hold more.
+    result: Result  # With the sweep's tasks alone, though the folder may hold more.
+
+    @property
+    def summary(self) -> Summary:
+        return self.result.summary
+
+    def __fspath__(self) -> str:
+        return str(self.folder)
+
+
+@dataclass(frozen=True)
+class Failure:
+    point: Point
+    cause: str
+
+
+def as_axes(given: Mapping[str, Any]) -> Axes:
+    """A list, tuple, range or array is a key's values. Anything else is its one value."""
+    axes = {}
+    for name, value in given.items():
+        value = value.tolist() if hasattr(value, "tolist") else value
+        axes[name] = list(value) if isinstance(value, list | tuple | range) else [value]
+        if not axes[name]:
+            raise KbenchError(f"{name}: has no values to sweep.")
+    return axes
 
 
 def parse_axes(pairs: Sequence[str]) -> dict[str, list[Any]]:
@@ -110,15 +136,27 @@ class Sweep:
                     forecasts.append((point, self._runner(point).dry_run()))
         return forecasts
 
-    def execute(self, points: Sequence[Point]) -> Iterator[Finished]:
+    def execute(self, points: Sequence[Point]) -> tuple[list[SweptRun], list[Failure]]:
+        """Run every point. One that fails, as when its training diverges, does not stop the others."""
+        runs, failures = [], []
         for number, point in enumerate(points, 1):
             log.info("Point %d of %d: %s", number, len(points), point.label(self.varying))
-            run = self._runner(point)
-            summary = run.execute()
-            metrics = tuple(metric for metric in summary.metrics if metric.task in run.tasks)
-            folder = run.folder.path
-            del run  # Two models may not fit at once.
-            yield Finished(point, folder, replace(summary, metrics=metrics))
+            try:
+                runs.append(self._run(point))
+            except Exception as error:
+                own = isinstance(error, KbenchError)
+                cause = redacted(str(error) if own else f"{type(error).__name__}: {error}")
+                log.warning("That point failed: %s", cause if own else redacted(traceback.format_exc()))
+                failures.append(Failure(point, cause))
+        return runs, failures
+
+    def _run(self, point: Point) -> SweptRun:
+        runner = self._runner(point)
+        summary = runner.execute()
+        metrics = tuple(metric for metric in summary.metrics if metric.task in runner.tasks)
+        run = FinishedRun(runner.folder, replace(summary, metrics=metrics), runner.protocol)
+        run.warn_if_impossible()
+        return SweptRun(point, runner.folder.path, replace(run.result, label=point.label(self.varying)))
 
     def _runner(self, point: Point) -> Runner:
         return Runner(point.request, self.execution, root=self.output / "runs")
@@ -147,7 +185,10 @@ class Sweep:
         slug = re.sub(r"[^A-Za-z0-9_.]+", "-", f"{draft.document['name']}-{words}")[:60].strip("-.")
         draft = changed(draft, {"name": f"{slug}-{canonical_sha256(draft.document)[:6]}"})
         target = self.output / "protocols" / f"{draft.id}.json"
-        return load_protocol(target) if target.is_file() else freeze(draft, target, self.execution.data_dir)
+        # A file that no digest pins may have changed since the variant was last frozen.
+        if target.is_file() and all("sha256" in source for source in draft.sources.values()):
+            return load_protocol(target)
+        return freeze(draft, target, self.execution.data_dir)
 
 
 def _size(axes: Axes) -> int:

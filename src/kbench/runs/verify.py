@@ -10,8 +10,9 @@ from typing import Any, TypeAlias
 
 import pyarrow as pa
 
+from kbench.core.display import Tabular
 from kbench.core.documents import check_format, read_json
-from kbench.core.errors import KbenchError
+from kbench.core.errors import KbenchError, counted
 from kbench.core.files import file_sha256
 from kbench.core.intervals import Outcomes
 from kbench.core.suite import Job, Plan, Scores
@@ -21,6 +22,7 @@ from kbench.runs.finished import FinishedRun, folder_of, stored_protocol
 from kbench.runs.folder import ENVIRONMENT, IDENTITY, PROTOCOL, SUMMARY, SUMS, RunFolder, stamp_of
 from kbench.runs.mismatches import (
     Key,
+    builtin_mismatches,
     json_mismatches,
     metric_mismatches,
     outcome_mismatches,
@@ -42,12 +44,29 @@ class _StoredTask:
     marks: _Marks = field(default_factory=dict)
 
 
-@dataclass
-class Verification:
+@dataclass(repr=False)
+class Verification(Tabular):
     folder: RunFolder
     faults: list[str] = field(default_factory=list)
     files: int = 0
     run: FinishedRun | None = None  # None if the folder is too damaged to say what it is a run of.
+
+    @property
+    def passed(self) -> bool:
+        return not self.faults
+
+    @property
+    def caption(self) -> str:
+        if self.faults or not self.run:
+            return f"FAILED: {counted(len(self.faults), 'fault')}."
+        summary = self.run.summary
+        return (
+            f"PASSED: {counted(self.files, 'file')} match their hashes, and the stored outputs give the "
+            f"{counted(len(summary.metrics), 'metric')} of {counted(len(summary.tasks), 'task')}."
+        )
+
+    def rows(self) -> list[dict[str, Any]]:
+        return [{"fault": fault} for fault in self.faults]
 
     def fault(self, file: Path | str, cause: str) -> None:
         self.faults.append(f"{self.folder.path / file if isinstance(file, str) else file}: {cause}")
@@ -75,6 +94,8 @@ def verify(path: Path, data_dir: Path | None = None, workers: int | None = None)
     summary.deviations.check(protocol)
     result.run = FinishedRun(folder, summary, protocol)
     _check_records(result, summary)
+    for cause in builtin_mismatches(summary.model, protocol):
+        result.fault(SUMMARY, cause)
 
     jobs = _jobs(result, result.run, sums, data_dir)
     tasks = [task for job in jobs if (task := _stored_task(result, summary, job))]
