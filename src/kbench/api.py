@@ -129,6 +129,7 @@ def run(
     batch_size: int | None = ...,
     data_dir: Place | None = ...,
     cache: Place | bool = ...,
+    trust_cache: bool = ...,
     progress: bool = ...,
 ) -> RunSummary: ...
 
@@ -148,6 +149,7 @@ def run(  # type: ignore[misc]  # The first overload does not repeat the keyword
     batch_size: int | None = None,
     data_dir: Place | None = None,
     cache: Place | bool = True,
+    trust_cache: bool = False,
     progress: bool = True,
     dry_run: bool = False,
 ) -> RunSummary | Forecast:
@@ -162,7 +164,7 @@ def run(  # type: ignore[misc]  # The first overload does not repeat the keyword
 
     deviations = Deviations(limit, seed, split)
     request = Request(load_protocol(os.fspath(protocol)), model, options or {}, _several(tasks), deviations)
-    execution = _execution(workers, scheduler, batch_size, data_dir, cache, progress)
+    execution = _execution(workers, scheduler, batch_size, data_dir, cache, trust_cache, progress)
     runner = Runner(request, execution, _path(output))
     if dry_run:
         return runner.dry_run()
@@ -232,6 +234,7 @@ def audit(
     batch_size: int | None = None,
     data_dir: Place | None = None,
     cache: Place | bool = True,
+    trust_cache: bool = False,
     progress: bool = True,
 ) -> Audit:
     """Rerun a run's model on a fresh seed, with leak controls, and leave the verdict in its folder.
@@ -240,7 +243,7 @@ def audit(
     """
     from kbench.runs import audit as auditing
 
-    execution = _execution(None, None, batch_size, data_dir, cache, progress)
+    execution = _execution(None, None, batch_size, data_dir, cache, trust_cache, progress)
     return auditing.audit(Path(run), execution, trust=trust, seed=seed, model=model, options=options)
 
 
@@ -260,6 +263,7 @@ def sweep(
     batch_size: int | None = None,
     data_dir: Place | None = None,
     cache: Place | bool = True,
+    trust_cache: bool = False,
     progress: bool = True,
     dry_run: bool = False,
 ) -> SweepReport:
@@ -276,7 +280,7 @@ def sweep(
     base = Request(
         load_protocol(os.fspath(protocol)), tasks=_several(tasks), deviations=Deviations(limit, None, split)
     )
-    execution = _execution(workers, scheduler, batch_size, data_dir, cache, progress)
+    execution = _execution(workers, scheduler, batch_size, data_dir, cache, trust_cache, progress)
     folder = _path(output) or Path("sweeps", base.protocol.id)
     grid = Sweep(base, execution, _several(models), as_axes(options or {}), as_axes(settings or {}), folder)
     planned = SweepReport(grid, x)
@@ -385,12 +389,15 @@ def _execution(
     batch_size: int | None,
     data_dir: Place | None,
     cache: Place | bool,
+    trust_cache: bool,
     progress: bool,
 ) -> Execution:
     from kbench.runs.runner import Execution
 
     where = cache if isinstance(cache, bool) else Path(cache)
-    return Execution(workers, scheduler, batch_size, _data_dir(data_dir), where, progress)
+    return Execution(
+        workers, scheduler, batch_size, _data_dir(data_dir), where, progress, trust_cache=trust_cache
+    )
 
 
 def _data_dir(given: Place | None) -> Path | None:

@@ -76,7 +76,10 @@ def test_an_old_protocol_still_runs_under_its_hash():
 
 def test_an_old_cache_still_answers():
     cache = shutil.copytree(STORED / "cache", "cache")
-    found = kbench.run(Path(cache, "items.jsonl"), f"{cache}/model.py:Model", cache=cache)
+    arguments = Path(cache, "items.jsonl"), f"{cache}/model.py:Model"
+    # The model gives no fingerprint, so its old answers come only when they are asked for.
+    assert kbench.run(*arguments, cache=cache, output="plain")["usage"]["cache_hits"] == 0
+    found = kbench.run(*arguments, cache=cache, trust_cache=True)
     assert found["usage"] == {"cache_hits": 4, "cache_misses": 0} and found["metrics"][0]["value"] == 0.5
 
 

@@ -182,7 +182,13 @@ def test_every_keyword_of_run_has_its_effect(summary_of):
     Path("items.jsonl").rename("data/items.jsonl")
     usual = {"workers": 1, "scheduler": None, "progress": False}
     summary = kbench.run(
-        "schema.json", "own.py:Overlap", data_dir="data", cache="kept", batch_size=2, **usual
+        "schema.json",
+        "own.py:Overlap",
+        data_dir="data",
+        cache="kept",
+        trust_cache=True,
+        batch_size=2,
+        **usual,
     )
     assert summary["metrics"][0]["n"] == 6 and Path("kept").is_dir()
 

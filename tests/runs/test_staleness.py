@@ -67,6 +67,31 @@ def test_code_with_a_fingerprint_gets_them():
     assert [part["cache_hits"] for part in usage] == [0, 260]
 
 
+def test_a_flag_gives_them_to_any_code(cli, summary_of):
+    for name in "ab":
+        cli("run", "--protocol", "items.jsonl", "--model", scorer("1"), "--trust-cache", "--output", name)
+    assert [summary_of(name)["usage"]["cache_hits"] for name in "ab"] == [0, 260]
+
+
+def test_a_sweep_tells_labels_apart_by_how_they_were_typed(cli):
+    model = scorer("1 if x == '1.10' else -1", parameters="x: str = 'a'")
+    result = cli("sweep", "--protocol", "items.jsonl", "--model", model, "-O", "x=1.1,1.10", "--json")
+    assert [point["metrics"][0]["value"] for point in json.loads(result.stdout)["points"]] == [0, 1]
+    assert (
+        "lower case"
+        in cli(
+            "sweep",
+            "--protocol",
+            "items.jsonl",
+            "--model",
+            scorer("1", parameters="x=None"),
+            "-O",
+            "x=True,False",
+            status=2,
+        ).stderr
+    )
+
+
 def test_code_without_a_fingerprint_keeps_its_answers_within_an_unfinished_unit():
     fail = "assert not (Path('down').exists() and pairs[0][0] == 'a5'); open('asked', 'a').write('x')"
     model = scorer("1", during=fail)

@@ -59,6 +59,11 @@ def asking(command: Command) -> Command:
     @data_dir
     @click.option("--cache", type=PATH, metavar="DIR", help="The folder of the model cache.")
     @click.option("--no-cache", is_flag=True, help="Neither read nor write the model cache.")
+    @click.option(
+        "--trust-cache",
+        is_flag=True,
+        help="Reuse cached answers for your code, though it has no fingerprint.",
+    )
     @functools.wraps(command)
     def merged(cache: Path | None, no_cache: bool, **keywords: Any) -> None:
         command(cache=False if no_cache else cache or True, **keywords)
