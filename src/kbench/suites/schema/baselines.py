@@ -16,6 +16,16 @@ class Constant:
         return [0.0] * len(pairs)
 
 
+class FirstOption:
+    """Answers "A" to every question, which earns exactly chance."""
+
+    fingerprint = "1"
+    parallel = False
+
+    def generate(self, prompts: list[str], max_tokens: int) -> list[str]:
+        return ["A"] * len(prompts)
+
+
 class Ngram:
     """A byte n-gram model that knows only the context: what surface overlap alone achieves."""
 

@@ -1,24 +1,51 @@
-"""The schema suite's figure."""
+"""Accuracy by number of shots, and the letters that models chose."""
 
 from collections.abc import Iterator, Sequence
 
-from kbench.core.figures import Chart, Exhibit, Panel, Series
+from kbench.core.documents import check_schema
+from kbench.core.figures import Chart, Exhibit, Panel, Series, Table
 from kbench.core.summary import Result
+
+_COUNT = {"type": "integer"}
+_DETAILS = {"properties": {"unparsed": _COUNT, "letters": {"type": "object", "additionalProperties": _COUNT}}}
 
 
 def exhibits(results: Sequence[Result]) -> Iterator[Exhibit]:
+    caption = "Accuracy with 95% intervals. A tie among the best options shares the credit."
+    yield from _accuracy("schema-accuracy", "Accuracy by number of shots", caption, results)
+
+
+def choice_exhibits(results: Sequence[Result]) -> Iterator[Exhibit]:
+    caption = (
+        "Accuracy with 95% intervals, averaged within an item over the orders of its options. "
+        "It does not compare with accuracy by likelihood."
+    )
+    yield from _accuracy("schema-choice-accuracy", "Accuracy in multiple choice", caption, results)
+    rows = []
+    for result in results:
+        for task, details in result.summary.details.items():
+            check_schema(details, _DETAILS, f"{result.label}: details.{task}")
+            letters = ", ".join(f"{letter}: {n:,}" for letter, n in details.get("letters", {}).items())
+            rows.append((result.label, task, letters, details.get("unparsed", 0)))
+    if rows:
+        caption = "Each letter is right equally often. An answer that names no single option scores 0."
+        columns = ("Model", "Task", "Letters", "Unparsed")
+        yield Table("schema-choice-letters", "Answers by letter", caption, columns, rows)
+
+
+def _accuracy(name: str, title: str, caption: str, results: Sequence[Result]) -> Iterator[Chart]:
     sources = (task["source"] for result in results for task in result.protocol.tasks.values())
-    panels = [panel for source in dict.fromkeys(sources) if (panel := _panel(source, results)).series]
-    if panels:
-        caption = "Accuracy with 95% intervals. A tie among the best options shares the credit."
-        yield Chart("schema-accuracy", "Accuracy by number of shots", caption, panels)
+    if panels := [panel for source in dict.fromkeys(sources) if (panel := _panel(source, results)).series]:
+        yield Chart(name, title, caption, panels)
 
 
 def _panel(source: str, results: Sequence[Result]) -> Panel:
     series, levels = [], {}
     for result in results:
         tasks = result.protocol.tasks
-        metrics = [m for m in result.summary.metrics if tasks[m.task]["source"] == source]
+        metrics = [
+            m for m in result.summary.metrics if (tasks[m.task]["source"], m.name) == (source, "accuracy")
+        ]
         metrics.sort(key=lambda metric: tasks[metric.task]["shots"])
         if metrics:
             series.append(Series(result.label, [m.point(str(tasks[m.task]["shots"])) for m in metrics]))

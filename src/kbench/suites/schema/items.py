@@ -154,7 +154,7 @@ def questions(items: Sequence[Item], drawn: Sequence[Sequence[int]]) -> list[Que
     return [Question(row, items[row], tuple(items[i] for i in shots)) for row, shots in enumerate(drawn)]
 
 
-def questions_of(job: Job) -> list[Question]:
+def questions_of(job: Job, style: Style, most_options: int = MAX_OPTIONS) -> list[Question]:
     """All of a task's questions, whatever the limit."""
     path = source_path(job.protocol, job.params["source"], job.data_dir)
     items, shots = read_items(path), job.params["shots"]
@@ -162,7 +162,10 @@ def questions_of(job: Job) -> list[Question]:
         raise KbenchError(
             f"{path}: {len(items):,} items of {shots} shots are past the limit of {MAX_DRAWS:,} shots."
         )
-    drawn, style = draw_shots(items, shots, job.seed, path), Style(**job.settings)
+    for number, item in enumerate(items, 1):
+        if len(item.options) > most_options:
+            raise KbenchError(f"{path}: item {number} has more options than the limit of {most_options}.")
+    drawn = draw_shots(items, shots, job.seed, path)
     sizes = [len(style.shot(item) + style.example_delimiter) for item in items]
     repeated = sum(
         len(item.options) * (len(style.prompt_string) + sum(sizes[row] for row in rows) + size)

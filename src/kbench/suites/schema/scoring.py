@@ -1,13 +1,19 @@
-"""From log-likelihoods to credit."""
+"""From log-likelihoods, or from chosen options, to credit."""
 
+from collections import Counter
 from collections.abc import Sequence
+from statistics import fmean
 
+import numpy as np
 import pyarrow as pa
 
 from kbench.core.errors import KbenchError
 from kbench.core.intervals import Outcomes
 from kbench.core.suite import Scores
+from kbench.models.client import final_answer
+from kbench.suites.schema.choice import LETTERS, orders, parse_answer
 from kbench.suites.schema.items import Question
+from kbench.suites.schema.model import ANSWERS
 
 
 def credit(loglikelihoods: Sequence[float], gold: int) -> float:
@@ -30,8 +36,41 @@ def mark(task: str, asked: Sequence[Question], outputs: pa.Table) -> pa.Table:
 
 
 def score(marks: pa.Table) -> Scores:
-    details = {
-        "chance": round(float((1 / marks["options"].to_numpy()).mean()), 12),
-        "ties": sum(marks["tied"].to_pylist()),
-    }
+    details = {"chance": _chance(marks), "ties": sum(marks["tied"].to_pylist())}
     return Scores({"accuracy": Outcomes(marks["credit"].to_numpy())}, details)
+
+
+def mark_choices(task: str, asked: Sequence[Question], outputs: pa.Table) -> pa.Table:
+    rows = [question.row for question in asked for _ in question.item.options]
+    if (
+        not outputs.schema.equals(ANSWERS)
+        or outputs["row"].to_pylist() != rows
+        or outputs["answer"].null_count
+    ):
+        raise KbenchError(f"{task}: the outputs from row {asked[0].row} on do not hold one answer an order.")
+    stored, marks = iter(outputs.to_pylist()), []
+    for question in asked:
+        letters, right = "", []
+        for choice, output in zip(orders(question.item), stored, strict=False):
+            answer = output["answer"].decode(errors="surrogatepass")
+            named = parse_answer(final_answer(answer) if output["strip_reasoning"] else answer, choice)
+            letters += "?" if named is None else LETTERS[named]
+            right.append(named == choice.gold)
+        marks.append({"row": question.row, "credit": fmean(right), "letters": letters, "options": len(right)})
+    return pa.Table.from_pylist(marks)
+
+
+def score_choices(marks: pa.Table) -> Scores:
+    letters = marks["letters"].to_pylist()
+    counts = Counter("".join(letters))
+    unparsed = np.array([own.count("?") / len(own) for own in letters])
+    details = {"chance": _chance(marks), "answers": counts.total(), "unparsed": counts.pop("?", 0)}
+    return Scores(
+        {"accuracy": Outcomes(marks["credit"].to_numpy()), "unparsed": Outcomes(unparsed)},
+        {**details, "letters": dict(sorted(counts.items()))},
+        {"choices": marks.select(["row", "letters", "credit"])},
+    )
+
+
+def _chance(marks: pa.Table) -> float:
+    return round(float((1 / marks["options"].to_numpy()).mean()), 12)

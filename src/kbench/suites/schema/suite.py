@@ -1,7 +1,7 @@
-"""The schema suite's steps. A unit is a run of consecutive items, with their shots."""
+"""The steps of the schema suite and of its multiple-choice form. A unit is a run of consecutive items."""
 
 import hashlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any
@@ -18,29 +18,42 @@ from kbench.core.summary import Result
 from kbench.core.tables import FORMATS
 from kbench.suites.base import Client, Exports, Illustrates, Suite
 from kbench.suites.schema import baselines, figures, model, scoring
-from kbench.suites.schema.items import OPTIONS_KEY, Style, questions_of
-from kbench.suites.schema.protocol import SETTINGS_SCHEMA, TASK_SCHEMA, for_file, validate
+from kbench.suites.schema.choice import LETTERS, ChoiceStyle, orders
+from kbench.suites.schema.items import OPTIONS_KEY, Question, Style, questions_of
+from kbench.suites.schema.protocol import (
+    CHOICE_SETTINGS_SCHEMA,
+    SETTINGS_SCHEMA,
+    TASK_SCHEMA,
+    for_file,
+    validate,
+)
 
-UNIT_ITEMS = 128
+
+class _Schemas(Suite, Exports, Illustrates):
+    """What the two forms share."""
+
+    task_schema = TASK_SCHEMA
+
+    def validate(self, protocol: Protocol) -> None:
+        validate(protocol)
+
+    def reseedable(self, protocol: Protocol) -> bool:
+        return any(task["shots"] for task in protocol.tasks.values())
+
+    def freeze(self, protocol: Protocol, target: Path, data_dir: Path | None) -> dict[str, Any]:
+        return super().freeze(pin_sources(protocol, target, data_dir), target, data_dir)
 
 
-class SchemaSuite(Suite, Exports, Illustrates):
-    settings_schema, task_schema = SETTINGS_SCHEMA, TASK_SCHEMA
+class SchemaSuite(_Schemas):
+    settings_schema = SETTINGS_SCHEMA
     metrics = ("accuracy",)
     methods = ("loglikelihood",)
     models = MappingProxyType({"ngram": baselines.Ngram, "constant": baselines.Constant})
     default_model = "ngram"
 
     def plan(self, job: Job) -> Plan:
-        style, digest, tokens = Style(**job.settings), hashlib.sha256(), []
-        asked = questions_of(job)
-        for question in asked:
-            pairs = question.pairs(style)
-            digest.update(canonical([pairs, question.item.gold]) + b"\n")
-            tokens.append(sum(len(text) for pair in pairs for text in pair) // 4)
-        asked, tokens = asked[: job.limit], tokens[: job.limit]
-        cuts = (slice(first, first + UNIT_ITEMS) for first in range(0, len(asked), UNIT_ITEMS))
-        return Plan([Unit(len(asked[cut]), asked[cut], sum(tokens[cut])) for cut in cuts], digest.hexdigest())
+        style = Style(**job.settings)
+        return _plan(job, questions_of(job, style), lambda question: question.pairs(style), 128)
 
     def preflight(self, plans: Sequence[tuple[Job, Plan]], client: Client) -> None:
         model.preflight(plans, client)
@@ -54,27 +67,68 @@ class SchemaSuite(Suite, Exports, Illustrates):
     def score(self, job: Job, marks: pa.Table) -> Scores:
         return scoring.score(marks)
 
-    def validate(self, protocol: Protocol) -> None:
-        validate(protocol)
-
-    def reseedable(self, protocol: Protocol) -> bool:
-        return any(task["shots"] for task in protocol.tasks.values())
-
     def protocol_for(self, path: Path) -> dict[str, Any] | None:
         return for_file(path) if path.suffix.lower() in FORMATS else None
-
-    def freeze(self, protocol: Protocol, target: Path, data_dir: Path | None) -> dict[str, Any]:
-        return super().freeze(pin_sources(protocol, target, data_dir), target, data_dir)
 
     def exhibits(self, results: Sequence[Result]) -> Iterable[Exhibit]:
         return figures.exhibits(results)
 
     def export(self, jobs: Sequence[Job], output: Path) -> Iterable[Path]:
-        for job in jobs:
-            style, path = Style(**job.settings), output / f"{job.task}.jsonl"
-            with replacing(path) as scratch, scratch.open("wb") as file:
-                for question in questions_of(job)[: job.limit]:
-                    contexts, endings = zip(*question.pairs(style), strict=True)
-                    row = {OPTIONS_KEY: contexts, "continuation": endings[0], "gold": question.item.gold}
-                    file.write(canonical(row) + b"\n")
-            yield path
+        def rows(job: Job) -> Iterator[object]:
+            for question in questions_of(job, style := Style(**job.settings))[: job.limit]:
+                contexts, endings = zip(*question.pairs(style), strict=True)
+                yield {OPTIONS_KEY: contexts, "continuation": endings[0], "gold": question.item.gold}
+
+        return (_write(output / f"{job.task}.jsonl", rows(job)) for job in jobs)
+
+
+class ChoiceSuite(_Schemas):
+    settings_schema = CHOICE_SETTINGS_SCHEMA
+    metrics = ("accuracy", "unparsed")
+    methods = ("generate",)
+    models = MappingProxyType({"first": baselines.FirstOption})
+    default_model = "first"
+
+    def plan(self, job: Job) -> Plan:
+        return _plan(job, questions_of(job, Style(), len(LETTERS)), ChoiceStyle(**job.settings).prompts, 32)
+
+    def preflight(self, plans: Sequence[tuple[Job, Plan]], client: Client) -> None:
+        model.preflight_choices(plans, client)
+
+    def ask(self, job: Job, unit: Unit, client: Client) -> pa.Table:
+        return model.ask_choices(job, unit.items, client)
+
+    def mark(self, job: Job, unit: Unit, outputs: pa.Table) -> pa.Table:
+        return scoring.mark_choices(job.task, unit.items, outputs)
+
+    def score(self, job: Job, marks: pa.Table) -> Scores:
+        return scoring.score_choices(marks)
+
+    def exhibits(self, results: Sequence[Result]) -> Iterable[Exhibit]:
+        return figures.choice_exhibits(results)
+
+    def export(self, jobs: Sequence[Job], output: Path) -> Iterable[Path]:
+        def rows(job: Job) -> Iterator[object]:
+            style = ChoiceStyle(**job.settings)
+            for question in questions_of(job, Style(), len(LETTERS))[: job.limit]:
+                for prompt, choice in zip(style.prompts(question), orders(question.item), strict=True):
+                    yield {"row": question.row, "prompt": prompt, "answer": LETTERS[choice.gold]}
+
+        return (_write(output / f"{job.task}.jsonl", rows(job)) for job in jobs)
+
+
+def _plan(job: Job, asked: list[Question], texts: Callable[[Question], object], size: int) -> Plan:
+    """`texts` gives all that a model is sent for a question."""
+    digest, tokens = hashlib.sha256(), []
+    for question in asked:
+        digest.update(line := canonical([texts(question), question.item.gold]) + b"\n")
+        tokens.append(len(line) // 4)
+    asked, tokens = asked[: job.limit], tokens[: job.limit]
+    cuts = (slice(first, first + size) for first in range(0, len(asked), size))
+    return Plan([Unit(len(asked[cut]), asked[cut], sum(tokens[cut])) for cut in cuts], digest.hexdigest())
+
+
+def _write(path: Path, rows: Iterable[object]) -> Path:
+    with replacing(path) as scratch, scratch.open("wb") as file:
+        file.writelines(canonical(row) + b"\n" for row in rows)
+    return path
