@@ -5,7 +5,7 @@ import logging
 import math
 import re
 import traceback
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -16,7 +16,7 @@ from kbench.core.protocol import Protocol, changed, freeze, load_protocol
 from kbench.core.redaction import redacted
 from kbench.core.sources import local_path
 from kbench.core.summary import Result, Summary
-from kbench.models.options import format_value, parse_value
+from kbench.models.options import as_json, as_meant, format_value, parse_option, parse_value
 from kbench.models.spec import recipe_for
 from kbench.runs.finished import FinishedRun
 from kbench.runs.runner import Execution, Forecast, Request, Runner
@@ -81,16 +81,16 @@ def parse_axes(pairs: Sequence[str]) -> dict[str, list[Any]]:
         name, equals, text = pair.partition("=")
         if not (name := name.strip()) or not equals:
             raise KbenchError(f"{pair!r}: write it as KEY=VALUE or KEY=A,B,C.")
-        values = parse_value(f"[{text}]")
-        if not isinstance(values, list) or not values:
-            words = [word.strip() for word in text.split(",")]
-            if len(words) > 1 and (not all(words) or set(text) & set('"[]{}')):
+        values, words = parse_value(f"[{text}]"), [word.strip() for word in text.split(",")]
+        nested = set(text) & set('"[]{}')
+        if not (nested and isinstance(values, list)):
+            if len(words) > 1 and (nested or not all(words)):
                 raise KbenchError(
                     f"{name}: cannot tell where the values end. Write each as JSON, as in "
                     f'{name}="a,b",[1,2], or repeat the flag for each.'
                 )
-            values = [parse_value(word) for word in words]
-        axes.setdefault(name, {}).update((format_value(value), value) for value in values)
+            values = [parse_option(word) for word in words]
+        axes.setdefault(name, {}).update((getattr(v, "text", None) or format_value(v), v) for v in values)
     return {name: list(values.values()) for name, values in axes.items()}
 
 
@@ -108,7 +108,8 @@ class Sweep:
     ) -> None:
         if both := set(options) & set(settings):
             raise KbenchError(f"{min(both)} is both an option and a setting. Sweep one of them at a time.")
-        self.base, self.output, self.options, self.settings = base, output, options, settings
+        self.base, self.output, self.options = base, output, options
+        self.settings = settings = {name: _distinct(axis) for name, axis in settings.items()}
         self.execution = execution
         base.deviations.check(base.protocol)
         self.tasks = base.protocol.select(base.tasks)
@@ -167,7 +168,11 @@ class Sweep:
         known: dict[str, Any] = {}
         for model in models:
             recipe = recipe_for(suite_of(self.base.protocol), model, {})
-            taken[model] = {name: axis for name, axis in self.options.items() if recipe.takes(name)}
+            taken[model] = {
+                name: _distinct(as_meant(name, value, recipe.parameters.get(name)) for value in axis)
+                for name, axis in self.options.items()
+                if recipe.takes(name)
+            }
             known |= recipe.defaults
         for name in self.options:
             if not any(name in axes for axes in taken.values()):
@@ -189,6 +194,10 @@ class Sweep:
         if target.is_file() and all("sha256" in source for source in draft.sources.values()):
             return load_protocol(target)
         return freeze(draft, target, self.execution.data_dir)
+
+
+def _distinct(values: Iterable[Any]) -> list[Any]:
+    return [*{format_value(as_json({"value": value})["value"]): value for value in values}.values()]
 
 
 def _size(axes: Axes) -> int:
