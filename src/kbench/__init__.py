@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
-from kbench.core.errors import CheckFailed, KbenchError
+from kbench.core.errors import CheckFailed, DivergedError, KbenchError
 from kbench.core.version import __version__
 
 if TYPE_CHECKING:
@@ -10,6 +10,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "CheckFailed",
+    "DivergedError",
     "KbenchError",
     "__version__",
     "audit",

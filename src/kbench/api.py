@@ -130,6 +130,8 @@ def run(
     data_dir: Place | None = ...,
     cache: Place | bool = ...,
     trust_cache: bool = ...,
+    trust: bool = ...,
+    tensorboard: Place | None = ...,
     progress: bool = ...,
 ) -> RunSummary: ...
 
@@ -150,6 +152,8 @@ def run(  # type: ignore[misc]  # The first overload does not repeat the keyword
     data_dir: Place | None = None,
     cache: Place | bool = True,
     trust_cache: bool = False,
+    trust: bool = False,
+    tensorboard: Place | None = None,
     progress: bool = True,
     dry_run: bool = False,
 ) -> RunSummary | Forecast:
@@ -163,9 +167,11 @@ def run(  # type: ignore[misc]  # The first overload does not repeat the keyword
     from kbench.runs.runner import Request, Runner
 
     deviations = Deviations(limit, seed, split)
-    request = Request(load_protocol(os.fspath(protocol)), model, options or {}, _several(tasks), deviations)
+    request = Request(
+        load_protocol(os.fspath(protocol)), model, options or {}, _several(tasks), deviations, trust
+    )
     execution = _execution(workers, scheduler, batch_size, data_dir, cache, trust_cache, progress)
-    runner = Runner(request, execution, _path(output))
+    runner = Runner(request, replace(execution, tensorboard=_path(tensorboard)), _path(output))
     if dry_run:
         return runner.dry_run()
     finished = FinishedRun(runner.folder, runner.execute(), request.protocol)

@@ -23,6 +23,8 @@ from kbench.cli import flags
 @flags.workers
 @flags.scheduler
 @flags.asking
+@click.option("--trust", is_flag=True, help="Let trained:RUN run the model's code that RUN holds.")
+@click.option("--tensorboard", type=flags.PATH, metavar="DIR", help="Write a training's curves there too.")
 @click.option("--dry-run", is_flag=True, help="Say how much is left to ask of the model, and stop.")
 @flags.every_row
 def run(every_row: bool, **keywords: Any) -> None:

@@ -10,6 +10,10 @@ class KbenchError(Exception):
     """The work could not be done. The message names the cause and the cure; the exit status is 2."""
 
 
+class DivergedError(KbenchError):
+    """A training's loss or weights left all bounds. A lower learning rate may mend it."""
+
+
 class CheckFailed(KbenchError):
     """A check ran and failed, so the work that depends on it was not done. The exit status is 1."""
 

@@ -51,6 +51,28 @@ _MODEL = _object(
     {"kind": _TEXT, "spec": _TEXT, "options": _OBJECT, "disclosures": _OBJECT},
 )
 _DEVIATION = {"type": "string", "pattern": r"^(limit=[1-9]\d{0,17}|seed=\d{1,16}|split=\w+)$"}
+_COUNT = {"type": ["integer", "null"], "minimum": 0}
+_COST = {"parameters": {"type": "integer"}, "tokens": _COUNT, "seconds": {"type": "number", "minimum": 0}}
+_CURVE = {
+    "type": "array",
+    "items": {"type": "array", "items": {"type": "number"}, "minItems": 3, "maxItems": 3},
+}
+STAGE_FIELDS = {
+    "name": NAME,
+    "sha256": DIGEST,
+    **_COST,
+    "steps": _COUNT,
+    "curves": {"type": "object", "additionalProperties": _CURVE},
+}
+_TRAINING = _object(
+    {
+        "protocol": _TEXT,
+        "protocol_sha256": DIGEST,
+        **_COST,
+        "tasks": {"type": "object", "additionalProperties": NAME},
+        "stages": {"type": "array", "items": _object(STAGE_FIELDS), "minItems": 1},
+    }
+)
 SCHEMA = _object(
     {
         "format_version": {"const": FORMAT_VERSION},
@@ -66,6 +88,7 @@ SCHEMA = _object(
         "outputs_sha256": {"type": "object", "additionalProperties": DIGEST},
         "details": {"type": "object", "additionalProperties": _OBJECT},
         "usage": {"type": "object", "additionalProperties": {"type": "integer"}},
+        "training": _TRAINING,
     },
 )
 
@@ -151,6 +174,7 @@ class Summary:
     outputs_sha256: Mapping[str, str] = field(default_factory=dict)
     details: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # The suite's own, by task.
     usage: Mapping[str, int] = field(default_factory=dict)  # Cache hits and misses, tokens.
+    training: Mapping[str, Any] = field(default_factory=dict)  # The weights that were scored, and their cost.
 
     @property
     def tasks(self) -> list[str]:
@@ -175,7 +199,7 @@ class Summary:
     def to_json(self) -> dict[str, Any]:
         return {
             "format_version": FORMAT_VERSION,
-            **asdict(self),
+            **{key: value for key, value in asdict(self).items() if value or key != "training"},
             "deviations": self.deviations.labels(),
             "metrics": [{**asdict(metric), "interval": list(metric.interval)} for metric in self.metrics],
         }

@@ -111,6 +111,8 @@ def _as_text(default: object) -> Any:
 
 
 def _name(recipe: Recipe) -> str:
+    if recipe.trained:
+        return recipe.trained.name
     if recipe.code and recipe.kind == "file":
         return f"{Path(recipe.code.entry).stem}:{recipe.code.attribute}"
     if recipe.model_id:

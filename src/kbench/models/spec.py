@@ -17,6 +17,9 @@ from kbench.models import backends, user_code
 from kbench.models.client import Client
 from kbench.models.files import Snapshot, with_paths
 from kbench.models.options import REQUIRED, as_json, as_meant, parameters
+from kbench.models.weights import TRAINING, Trained, TrainingFolder
+
+TRAINED = "trained:"
 
 
 class ModelRules:
@@ -25,6 +28,14 @@ class ModelRules:
     methods: Collection[str]  # What a model must offer. "fit|generate" accepts either.
     models: Mapping[str, Callable[..., object]]  # The built-in ones.
     default_model: str
+
+    def adapted(self, own: object) -> object:
+        """The model, or its factory, that is made of a user's object."""
+        return own
+
+    def trained(self, trained: Trained, own: object) -> Callable[..., object]:
+        """A factory of the model with those weights. `own` is what its code names, if that is a user's."""
+        raise KbenchError(f"{trained.name} was trained for the {trained.model['suite']} suite, not this one.")
 
     def lifetime(self, client: Client) -> Lifetime:
         """How long one built model serves: a worker's whole run, one task, or all tasks in order."""
@@ -42,11 +53,12 @@ class ModelRules:
 @dataclass(frozen=True)
 class Recipe:
     suite: ModelRules
-    kind: str  # builtin, backend, file, module or live
+    kind: str  # builtin, backend, file, module, live or trained
     spec: str
     options: Mapping[str, Any]
     code: user_code.UserCode | None = None
     live: object = None
+    trained: Trained | None = None
 
     @functools.cached_property
     def target(self) -> Any:
@@ -57,7 +69,8 @@ class Recipe:
             backend, _, model_id = self.spec.partition(":")
             return functools.partial(backends.named(backend), model_id)
         with without_exit():
-            return self.code.load() if self.code else self.live
+            own = self.code.load() if self.code else self.live
+        return self.suite.trained(self.trained, own) if self.trained else self.suite.adapted(own)
 
     @functools.cached_property
     def snapshot(self) -> Snapshot:
@@ -158,19 +171,21 @@ def backend_defaults(backend: type[backends.Backend]) -> dict[str, Any]:
     return {name: parameter.default for name, parameter in backend_parameters(backend).items()}
 
 
-def recipe_for(suite: ModelRules, model: object, options: Mapping[str, Any]) -> Recipe:
-    recipe = _named(suite, model, settled := as_json(options))
+def recipe_for(suite: ModelRules, model: object, options: Mapping[str, Any], trust: bool = False) -> Recipe:
+    recipe = _named(suite, model, settled := as_json(options), trust)
     # Filled in place, since a second recipe would run the model's file a second time.
     settled |= as_json({k: as_meant(k, v, recipe.parameters.get(k)) for k, v in options.items()})
     return recipe
 
 
-def _named(suite: ModelRules, model: object, options: Mapping[str, Any]) -> Recipe:
+def _named(suite: ModelRules, model: object, options: Mapping[str, Any], trust: bool = False) -> Recipe:
     model = suite.default_model if model is None else model
     if not isinstance(model, str):
         return Recipe(suite, "live", getattr(model, "__name__", type(model).__name__), options, live=model)
     if model in suite.models:
         return Recipe(suite, "builtin", model, options)
+    if model.startswith(TRAINED):
+        return _trained(suite, model, options, trust)
     backend, _, model_id = model.partition(":")
     if backend in backends.names():
         if not model_id:
@@ -186,5 +201,21 @@ def _named(suite: ModelRules, model: object, options: Mapping[str, Any]) -> Reci
     prefixed = ", ".join(f"{name}:ID" for name in backends.names())
     raise KbenchError(
         f"Unknown model {model!r}. {choices(model, suite.models)} "
-        f"A model can also be file.py:Object, package.module:Object or {prefixed}."
+        f"A model can also be file.py:Object, package.module:Object, trained:RUN or {prefixed}."
     )
+
+
+def _trained(suite: ModelRules, spec: str, options: Mapping[str, Any], trust: bool) -> Recipe:
+    """A run's folder may come from anyone, so the code in it runs only if it is trusted."""
+    if not (place := spec.removeprefix(TRAINED)) or not (run := Path(place).expanduser()).is_dir():
+        raise KbenchError(f"{spec}: no such run folder. Write {TRAINED}RUN, with the --output of a training.")
+    folder = TrainingFolder(run / TRAINING)
+    trained, code = folder.trained(options.get("stage")), folder.code()
+    if trained.model["kind"] == "live":
+        raise KbenchError(
+            f"{run}: its model was a Python object, which cannot be built again. Build it, and load "
+            f"{folder.path / 'weights'} with safetensors."
+        )
+    if code and not trust:
+        raise KbenchError(f"{spec} would run the code in {code.root}. If you trust it, add --trust.")
+    return Recipe(suite, "trained", spec, options, code, trained=trained)

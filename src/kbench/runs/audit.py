@@ -24,11 +24,12 @@ from kbench.core.suite import Check, Job, Scores
 from kbench.core.summary import Result
 from kbench.models.client import Client
 from kbench.models.identity import files_hint, identify
-from kbench.models.spec import Recipe, recipe_for, without_exit
+from kbench.models.spec import TRAINED, Recipe, recipe_for, without_exit
 from kbench.runs.finished import AUDIT, FinishedRun
 from kbench.runs.folder import SUMMARY
 from kbench.runs.runner import Execution
 from kbench.runs.scoring import checked_plan, score_task
+from kbench.runs.training import stored_weights
 from kbench.runs.workers import Worker, batches
 from kbench.suites.base import Audits, Suite, impossible_scores, suite_of
 
@@ -125,7 +126,8 @@ class _Auditor:
             [(replace(job, seed=seed), self.plan(job.task, seed)) for job in self.jobs], client
         )
         self.learns = self.suite.learns(client)
-        self.worker = replace(execution.worker(recipe, client, run.summary.model, self.jobs), client=client)
+        worker = execution.worker(recipe, client, run.summary.model, self.jobs)
+        self.worker = replace(worker, client=client, weights=stored_weights(run.folder, run.summary))
         self.shown, self.failed = execution.progress, False
 
     def checks(self) -> Iterator[Check]:
@@ -192,7 +194,10 @@ class _Auditor:
     def _builder(self, job: Job) -> Callable[[], Client]:
         def anew() -> Client:
             # A new recipe loads a model's file again, so that not even its globals are shared.
-            return Worker(replace(self.recipe), None, None, self.worker.curriculum).client_for(job)
+            worker = Worker(
+                replace(self.recipe), curriculum=self.worker.curriculum, weights=self.worker.weights
+            )
+            return worker.client_for(job)
 
         def copied() -> Client:
             try:
@@ -201,7 +206,8 @@ class _Auditor:
                 log.warning("The trained model cannot be copied (%s), so it is trained again.", error)
                 return anew()
 
-        return copied if self.learns or self.worker.curriculum else anew
+        trains = (self.learns or self.worker.curriculum) and job.task not in self.worker.weights
+        return copied if trains else anew
 
 
 @dataclass(frozen=True)
@@ -260,7 +266,7 @@ def _rebuild(
     if not getattr(suite.models.get(spec), "reproducible", True):
         raise KbenchError(f"{where}: {spec} repeats stored answers, so it cannot be asked fresh items.")
     try:
-        recipe = recipe_for(suite, spec, options)
+        recipe = recipe_for(suite, spec, options, trust)
     except KbenchError as error:
         raise KbenchError(f"{error} If it has moved, name it with --model.") from None
     client = recipe.build()
@@ -276,7 +282,7 @@ def _rebuild(
 def _risk(suite: Suite, spec: str, options: Mapping[str, Any]) -> str | None:
     """Judged by the spec that will be built, and not by the kind that the folder claims."""
     backend, _, model_id = spec.partition(":")
-    if spec in suite.models:
+    if spec in suite.models or spec.startswith(TRAINED):  # Its recipe asks for trust where it needs it.
         return None
     if backend in _LOCAL_BACKENDS:
         if options.get("trust_remote_code", False) is not False:

@@ -16,6 +16,7 @@ from kbench.core.errors import KbenchError
 from kbench.core.files import PARTIAL, file_sha256, replacing, sha256, write_atomic
 from kbench.core.intervals import Outcomes
 from kbench.core.summary import Summary
+from kbench.models.weights import MODEL, TRAINING, TrainingFolder
 from kbench.runs.scoring import encode, parse_outcomes, read_table
 
 FORMAT_VERSION = 1
@@ -27,7 +28,7 @@ log = logging.getLogger(__name__)
 
 
 def stamp_of(unit_file: Path) -> dict[str, Any]:
-    """What a unit records of its making: the code, the plan that it belongs to, and usage."""
+    """What a unit records of its making: the code, the plan that it belongs to, usage, and any weights."""
     return dict(json.loads(pq.read_schema(unit_file).metadata[STAMP]))
 
 
@@ -38,7 +39,16 @@ class RunFolder:
     def check_owner(self, identity: Mapping[str, Any], model_hint: str = "") -> None:
         """Refuse a folder that holds another run's work, or someone's files under kbench's names."""
         if not (self.path / IDENTITY).is_file():
-            ours = (PROTOCOL, ENVIRONMENT, SUMMARY, SUMS, "outputs", "outcomes", "tables")
+            ours = (
+                PROTOCOL,
+                ENVIRONMENT,
+                SUMMARY,
+                SUMS,
+                "outputs",
+                "outcomes",
+                "tables",
+                f"{TRAINING}/{MODEL}",
+            )
             if taken := [name for name in ours if (self.path / name).exists()]:
                 raise KbenchError(f"{self.path} has {taken[0]} but no {IDENTITY}. Choose another --output.")
             return
@@ -47,8 +57,9 @@ class RunFolder:
         differing = [
             key for key in identity if not isinstance(stored, dict) or stored.get(key) != identity[key]
         ]
-        # A run that failed before its first unit leaves nothing to protect.
-        if differing and ((self.path / SUMMARY).exists() or any(self.path.glob("outputs/*/*.parquet"))):
+        # A run that failed before its first unit or checkpoint leaves nothing to protect.
+        work = (SUMMARY, "outputs/*/*.parquet", f"{TRAINING}/**/*.safetensors")
+        if differing and any(any(self.path.glob(pattern)) for pattern in work):
             what = " and ".join(key.removesuffix("_sha256").replace("_", " ") for key in differing)
             hint = model_hint if "model_fingerprint" in differing else ""
             raise KbenchError(
@@ -124,6 +135,17 @@ class RunFolder:
         paths = [*self.unit_files(task), self.outcomes_file(task), *tables]
         return [path.relative_to(self.path).as_posix() for path in paths]
 
+    @property
+    def training(self) -> TrainingFolder:
+        return TrainingFolder(self.path / TRAINING)
+
+    def training_files(self, summary: Summary) -> list[str]:
+        """Those behind the summary. `trained:RUN` has none, since its weights stay with their own run."""
+        if not summary.training.get("tasks"):
+            return []
+        stages = (stage["name"] for stage in summary.training["stages"])
+        return [f"{TRAINING}/{name}" for name in self.training.names(stages)]
+
     def read_sums(self) -> dict[str, str]:
         """SHA256SUMS as digests by relative path. The paths are not checked."""
         try:
@@ -139,6 +161,7 @@ class RunFolder:
             PROTOCOL,
             ENVIRONMENT,
             *(n for task in summary.tasks for n in self.task_files(task)),
+            *self.training_files(summary),
         ]
         sums = {name: file_sha256(self.path / name) for name in names}
         with replacing(self.path / SUMMARY) as scratch:

@@ -14,6 +14,7 @@ from kbench.core.sources import local_path
 from kbench.core.suite import Job, Plan, Unit
 from kbench.core.summary import Summary, read_summary
 from kbench.models.files import with_texts
+from kbench.models.weights import TRAINING
 from kbench.runs.folder import ENVIRONMENT, PROTOCOL, SUMMARY, SUMS, RunFolder, stamp_of
 from kbench.runs.scoring import checked_plan
 
@@ -62,13 +63,17 @@ def earlier_run(folder: RunFolder) -> Earlier:
         return same
 
     def intact(task: str) -> bool:
-        listed = [name for name in sums if name.split("/")[1:-1] == [task]]
+        listed = [name for name in sums if name.split("/")[1:-1] == [task] and not name.startswith(TRAINING)]
         return all(map(unchanged, {*listed, *folder.task_files(task)}))
 
     if not unchanged(SUMMARY):
         return Earlier(summary)
-    tasks = [task for task in summary.tasks if intact(task)]
-    return Earlier(summary, tasks, tasks == summary.tasks and unchanged(PROTOCOL) and unchanged(ENVIRONMENT))
+    # A task whose weights are lost is trained again, and its outputs then stand only if they come out alike.
+    stages = {stage.sha256 for stage in folder.training.stages().values()}
+    trained = all(stage["sha256"] in stages for stage in summary.training.get("stages", ()))
+    tasks = [t for t in summary.tasks if intact(t) and (trained or t not in summary.training["tasks"])]
+    others = (PROTOCOL, ENVIRONMENT, *(name for name in sums if name.startswith(TRAINING)))
+    return Earlier(summary, tasks, tasks == summary.tasks and all(map(unchanged, others)))
 
 
 def check_data(job: Job, folder: RunFolder) -> None:
@@ -82,17 +87,27 @@ def check_data(job: Job, folder: RunFolder) -> None:
         open_task(job, folder, mend=False)
 
 
-def open_task(job: Job, folder: RunFolder, mend: bool, whole: bool = False) -> OpenTask:
-    """Plan a task and find its stored units. `whole` keeps them only if none is missing."""
+def open_task(job: Job, folder: RunFolder, mend: bool) -> OpenTask:
+    """Plan a task and find its stored units."""
     task = OpenTask(job, checked_plan(job), folder.sound_units(job.task, remove=mend))
     # All of a task's units passed this check against the first, so that one speaks for them.
     if task.stored and stamp_of(first := min(task.stored.values()))["plan"] != task.stamp:
         raise KbenchError(
             f"{first} answers other items than {job.task} has now: its data changed. Choose another --output."
         )
-    if whole and task.stored and task.missing:
-        log.info("%s starts again, so that all its outputs come from one training.", job.task)
-        for path in task.stored.values() if mend else ():
-            path.unlink()
-        task.stored = {}
     return task
+
+
+def keep_one_training(task: OpenTask, weights: str | None, mend: bool) -> None:
+    """Keep a trained model's outputs if they are of these stored weights or, without any, are all there."""
+    made_by = {stamp_of(path).get("weights") for path in task.stored.values()}
+    if made_by != {weights} or (task.missing and not weights):
+        start_again(task, mend)
+
+
+def start_again(task: OpenTask, mend: bool) -> None:
+    if task.stored:
+        log.info("%s starts again, so that all its outputs come from one training.", task.job.task)
+    for path in task.stored.values() if mend else ():
+        path.unlink()
+    task.stored = {}

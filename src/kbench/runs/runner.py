@@ -20,6 +20,7 @@ from kbench.core.files import write_atomic
 from kbench.core.progress import Progress
 from kbench.core.protocol import Protocol, warn_if_namesake
 from kbench.core.provenance import code_sha256
+from kbench.core.sources import cache_home
 from kbench.core.suite import Job, Scores
 from kbench.core.summary import Deviations, ModelRecord, Summary
 from kbench.models.client import Client
@@ -27,8 +28,25 @@ from kbench.models.identity import cache_key, files_hint, identify, model_proven
 from kbench.models.options import format_value
 from kbench.models.spec import Recipe, recipe_for, without_exit
 from kbench.runs.folder import ENVIRONMENT, OWN_CACHE, PROTOCOL, RunFolder, stamp_of
-from kbench.runs.resuming import Earlier, OpenTask, check_data, earlier_run, open_task
-from kbench.runs.scoring import compute_metrics, encode, mark_stored, outcomes_table, read_table, score_task
+from kbench.runs.resuming import (
+    Earlier,
+    OpenTask,
+    check_data,
+    earlier_run,
+    keep_one_training,
+    open_task,
+    start_again,
+)
+from kbench.runs.scoring import (
+    checked_plan,
+    compute_metrics,
+    encode,
+    mark_stored,
+    outcomes_table,
+    read_table,
+    score_task,
+)
+from kbench.runs.training import Training
 from kbench.runs.workers import Batch, Executor, InProcess, LocalPool, Output, Worker, batches, collect, cores
 from kbench.suites.base import suite_of
 
@@ -45,6 +63,7 @@ class Execution:
     data_dir: Path | None = None
     cache: Path | bool = True
     progress: bool = True
+    tensorboard: Path | None = field(default=None, kw_only=True)  # Where a training writes its events.
     trust_cache: bool = False  # Reuse earlier runs' answers for a model that gives no fingerprint.
 
     def __post_init__(self) -> None:
@@ -84,6 +103,7 @@ class Request:
     options: Mapping[str, Any] = field(default_factory=dict)
     tasks: Sequence[str] = ()  # Globs or track names.
     deviations: Deviations = field(default_factory=Deviations)
+    trust: bool = False  # `trained:RUN` may run the code that RUN holds.
 
     @property
     def protocol_name(self) -> str:
@@ -100,7 +120,7 @@ class Request:
             words += ["--task", pattern]
         for label in self.deviations.labels():
             words += f"--{label}".split("=")
-        return shlex.join(words)
+        return shlex.join([*words, "--trust"] if self.trust else words)
 
 
 @dataclass(frozen=True)
@@ -108,6 +128,7 @@ class Forecast:
     items: int
     tokens: int
     done: int
+    training: bool = False  # The protocol has yet to train the model.
 
     @property
     def total(self) -> int:
@@ -116,7 +137,7 @@ class Forecast:
     def __str__(self) -> str:
         left = f"{self.items:,} requests of about {self.tokens:,} tokens in all" if self.tokens else None
         done = f"; {self.done:,} are already done" if self.done else ""
-        return f"To do: {left or f'{self.items:,} items'}{done}."
+        return f"To do: {'training, then ' * self.training}{left or f'{self.items:,} items'}{done}."
 
 
 class Runner:
@@ -132,7 +153,7 @@ class Runner:
         warn_if_namesake(self.protocol)
         self.code = provenance.own_code()  # Now, since a checkout may change during a long run.
         self.tasks = self.protocol.select(request.tasks)
-        self.recipe = recipe_for(self.suite, request.model, request.options)
+        self.recipe = recipe_for(self.suite, request.model, request.options, request.trust)
         self.client = self.recipe.build()
         with without_exit():
             self.record = identify(self.recipe, self.client)
@@ -153,14 +174,23 @@ class Runner:
         slug = re.sub(r"[^A-Za-z0-9_.]+", "-", self.record.id)[:60].strip("-.") or "model"
         name = f"{slug}-{canonical_sha256(self.identity)[:8]}"
         self.folder = RunFolder(output or root / self.protocol.id / name)
+        cache = execution.cache if isinstance(execution.cache, Path) else cache_home()
+        jobs = [*map(self._job, self.tasks)]
+        self.training = Training(
+            self.recipe, self.client, self.record, jobs, self.folder, cache if execution.cache else None
+        )
 
     @without_exit()
     def dry_run(self) -> Forecast:
         self.folder.check_owner(self.identity, self.hint)
-        return _forecast(self._open_tasks(earlier_run(self.folder), mend=False))
+        forecast = _forecast(self._open_tasks(earlier_run(self.folder), mend=False))
+        return replace(forecast, training=self.training.pending)
 
     def execute(self) -> Summary:
         with self.folder.owned(self.identity, self.hint), without_exit():
+            if self.training.pending:  # What would fail in scoring must not fail only after the training.
+                self.suite.preflight([(job, checked_plan(job)) for job in self.training.jobs], self.client)
+            self.training.run(self.execution.progress, self.execution.tensorboard)
             earlier = earlier_run(self.folder)
             tasks = self._open_tasks(earlier, mend=True)
             if earlier.summary and earlier.sealed and not tasks:
@@ -174,6 +204,10 @@ class Runner:
             write_json(self.folder.path / ENVIRONMENT, {"format_version": 1, **environment})
             origins = {**environment, "model": model_provenance(self.recipe, self.client), **self.code}
             summary = _summarise(self.request, self.record, self.folder, scored, earlier.summary, origins)
+            firsts = {task: stamp_of(self.folder.unit_files(task)[0]) for task in summary.tasks}
+            summary = replace(
+                summary, training=self.training.finish({t: s.get("weights") for t, s in firsts.items()})
+            )
             self.folder.seal(summary)
             shutil.rmtree(self.folder.path / OWN_CACHE, ignore_errors=True)
             return summary
@@ -188,11 +222,26 @@ class Runner:
         tasks = []
         for job in (self._job(name) for name in self.protocol.tasks if name in wanted):
             if job.task not in earlier.intact:
-                tasks.append(open_task(job, self.folder, mend, whole=self.trained))
+                tasks.append(open_task(job, self.folder, mend))
             elif job.task in self.tasks:
                 check_data(job, self.folder)
+        if self.suite.learns(self.client):
+            tasks = self._of_one_training(tasks, mend)
         if asked := [(task.job, task.plan) for task in tasks if task.missing]:
             self.suite.preflight(asked, self.client)
+        return tasks
+
+    def _of_one_training(self, tasks: list[OpenTask], mend: bool) -> list[OpenTask]:
+        stored = self.training.stored()
+        if self.trained or self.training.by_protocol:
+            for task in tasks:
+                stage = stored.get(task.job.task)
+                keep_one_training(task, stage.sha256 if stage else None, mend)
+        if self.curriculum and not stored and any(task.missing for task in tasks):
+            # It is trained again from its first task, and may come out otherwise.
+            tasks = [open_task(job, self.folder, mend) for job in self.training.jobs]
+            for task in tasks:
+                start_again(task, mend)
         return tasks
 
     def _work(self, tasks: list[OpenTask]) -> Iterator[tuple[str, Scores]]:
@@ -201,13 +250,15 @@ class Runner:
         yield from (self._finish(task) for task in tasks if not task.missing)
         by_name = {task.job.task: task for task in tasks}
         with (
-            closing(self._executor(sum(len(task.missing) for task in tasks))) as executor,
+            closing(self._executor(tasks)) as executor,
             Progress("starting", "items", forecast.total, forecast.done, self.execution.progress) as progress,
         ):
             waiting = (batch for task in tasks for batch in self._batches(task, executor))
             for batch, outputs in collect(executor, waiting):
                 task = by_name[batch.job.task]
                 for output in outputs:
+                    if output.weights:
+                        self.folder.training.save(output.weights)
                     self.folder.save_unit(batch.job.task, output.index, output.parquet)
                     task.marks[output.index] = output.marks
                     progress.advance(batch.units[output.index].size, batch.job.task)
@@ -219,12 +270,14 @@ class Runner:
         grouped = (self.light or self.trained) and not isinstance(executor, InProcess)
         return (replace(batch, plan=task.stamp) for batch in batches(task.job, units, grouped))
 
-    def _executor(self, units: int) -> Executor[list[Output]]:
-        execution = self.execution
+    def _executor(self, tasks: Sequence[OpenTask]) -> Executor[list[Output]]:
+        execution, units = self.execution, sum(len(task.missing) for task in tasks)
         own_cache = None if execution.scheduler else self.folder.path.absolute() / OWN_CACHE
         worker = execution.worker(
             self.recipe, self.client, self.record, [*map(self._job, self.tasks)], own_cache
         )
+        weights = self.training.weights([task.job.task for task in tasks if task.missing])
+        worker = replace(worker, weights=weights, keeps_weights=self.trained)
         if execution.scheduler and units:
             from kbench.runs.cluster import Cluster
 

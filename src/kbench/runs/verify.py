@@ -17,6 +17,7 @@ from kbench.core.files import file_sha256
 from kbench.core.intervals import Outcomes
 from kbench.core.suite import Job, Plan, Scores
 from kbench.core.summary import ModelRecord, Summary, read_summary
+from kbench.models.weights import TRAINING, leading_to
 from kbench.runs import folder as layout
 from kbench.runs.finished import FinishedRun, folder_of, stored_protocol
 from kbench.runs.folder import ENVIRONMENT, IDENTITY, PROTOCOL, SUMMARY, SUMS, RunFolder, stamp_of
@@ -29,6 +30,7 @@ from kbench.runs.mismatches import (
     table_mismatches,
 )
 from kbench.runs.scoring import checked_plan, compute_metrics, read_table, score_task
+from kbench.runs.training import summarised
 from kbench.runs.workers import Batch, Executor, InProcess, LocalPool, batches, collect, cores
 from kbench.suites.base import Suite, suite_of
 
@@ -96,6 +98,7 @@ def verify(path: Path, data_dir: Path | None = None, workers: int | None = None)
     _check_records(result, summary)
     for cause in builtin_mismatches(summary.model, protocol):
         result.fault(SUMMARY, cause)
+    _check_training(result, summary, sums)
 
     jobs = _jobs(result, result.run, sums, data_dir)
     tasks = [task for job in jobs if (task := _stored_task(result, summary, job))]
@@ -156,6 +159,31 @@ def _check_records(result: Verification, summary: Summary) -> None:
         for key, value in expected.items():
             if (has := document.get(key) if isinstance(document, dict) else None) != value:
                 result.fault(name, f"{key} is {has!r:.200}, but {SUMMARY} has {value!r:.200}.")
+
+
+def _check_training(result: Verification, summary: Summary, sums: Mapping[str, str]) -> None:
+    """The summary's account of the training is the stored one, and those weights gave the outputs."""
+    folder, tasks = result.folder, summary.training.get("tasks", {})
+    stages = folder.training.stages()
+    for task in summary.tasks:
+        expected = stages[tasks[task]].sha256 if tasks.get(task) in stages else None
+        if any(_stamp(file).get("weights") != expected for file in folder.unit_files(task)):
+            result.fault(f"outputs/{task}", "was not made by the weights that the folder holds for it.")
+    if not tasks:
+        return
+    try:
+        names, model = folder.training_files(summary), folder.training.model()
+    except KbenchError as error:
+        result.faults.append(str(error))
+        return
+    for name in (name for name in names if sums and name not in sums):
+        result.fault(name, f"not listed in {SUMS}.")
+    if missing := [name for name in tasks.values() if name not in stages]:
+        result.fault(TRAINING, f"the weights of stage {missing[0]} are missing or changed.")
+        return
+    stored = summarised(model, leading_to(tasks.values(), stages), tasks)
+    for cause in json_mismatches(summary.training, stored, "training", "the stored stages"):
+        result.fault(SUMMARY, cause)
 
 
 def _jobs(

@@ -21,6 +21,7 @@ from typing import Any, Generic, TypeVar
 import pyarrow as pa
 
 from kbench.core.errors import KbenchError
+from kbench.core.files import sha256
 from kbench.core.provenance import code_sha256
 from kbench.core.sources import cache_home
 from kbench.core.suite import Job, Unit
@@ -28,6 +29,7 @@ from kbench.models.cache import ModelCache
 from kbench.models.client import Client
 from kbench.models.identity import own_fingerprint
 from kbench.models.spec import Recipe, without_exit
+from kbench.models.weights import Stage, Weights
 from kbench.runs.folder import STAMP
 from kbench.runs.scoring import encode
 from kbench.suites.base import Trains, suite_of
@@ -53,6 +55,7 @@ class Output:
     index: int
     parquet: bytes
     marks: pa.Table
+    weights: Weights | None = None  # What the model learned in `prepare`, with the first unit after it.
 
 
 @dataclass
@@ -65,6 +68,11 @@ class Worker:
     curriculum: Sequence[Job] = ()
     client: Client | None = None
     prepared: list[str] = field(default_factory=list)
+    weights: Mapping[str, Weights] = field(default_factory=dict)  # By task. These are loaded, not trained.
+    keeps_weights: bool = False  # Whether to hand on what `prepare` learns.
+    stage: Stage | None = None  # The last that a curriculum ended.
+    digest: str | None = None  # Of the weights that answer the current task.
+    unsent: Weights | None = None
     own_fingerprint: str | None = None  # What each model that is built must say of itself.
 
     def __call__(self, batch: Batch) -> list[Output]:
@@ -82,15 +90,18 @@ class Worker:
         self.recipe.snapshot.check()
         usage = {**client.cache.counts, **(client.usage - before)}
         stamp = {"code_sha256": code, "plan": batch.plan, "usage": usage}
+        stamp |= {"weights": self.digest} if self.digest else {}
         outputs = outputs.replace_schema_metadata({STAMP: json.dumps(stamp)})
-        return Output(index, encode(outputs), suite.mark(job, unit, outputs))
+        learned, self.unsent = self.unsent, None
+        return Output(index, encode(outputs), suite.mark(job, unit, outputs), learned)
 
     def client_for(self, job: Job) -> Client:
         """The model, built and prepared for the job's task."""
         if self.client and self.prepared[-1:] == [job.task]:
             return self.client
         suite = suite_of(job.protocol)
-        if self.client is None or (self.prepared and suite.lifetime(self.client) == "task"):
+        renewed = ("task", "curriculum") if job.task in self.weights else ("task",)
+        if self.client is None or (self.prepared and suite.lifetime(self.client) in renewed):
             self.client = None  # Freed first, since two may not fit.
             self.client = self.recipe.build()
             if self.own_fingerprint not in (None, own_fingerprint(self.client)):
@@ -98,13 +109,29 @@ class Worker:
                     f"The model's fingerprint changed during the run, before {job.task}. Restore what it "
                     "reads and run the same command to resume, or start anew with another --output."
                 )
+        if job.task in self.weights and isinstance(suite, Trains):
+            suite.restore(self.client, self.weights[job.task].content)
+            self.digest = self.weights[job.task].stage.sha256
+            self.prepared.append(job.task)
+            return self.client
         # A curriculum that resumes is first trained again on the tasks that it has finished.
         tasks = [step.task for step in self.curriculum]
         for step in self.curriculum[len(self.prepared) : tasks.index(job.task) + 1] if tasks else [job]:
             self.prepared.append(step.task)
             if isinstance(suite, Trains):
-                suite.prepare(step, self.client)
+                self._prepare(suite, step, self.client)
         return self.client
+
+    def _prepare(self, suite: Trains, job: Job, client: Client) -> None:
+        begun, self.digest, self.unsent = time.perf_counter(), None, None
+        suite.prepare(job, client)
+        seconds = round(time.perf_counter() - begun, 3)
+        # A new recipe loads the model's file again, so that not even its globals are shared.
+        if self.keeps_weights and (learned := suite.weights(job, client, replace(self.recipe).build)):
+            (content, parameters), follows = learned, self.stage.sha256 if self.stage else None
+            index, self.digest = [*job.protocol.tasks].index(job.task), sha256(content)
+            stage = Stage(job.task, index, self.digest, follows, parameters, seconds, [code_sha256()])
+            self.stage, self.unsent = stage if self.curriculum else None, Weights(stage, content)
 
 
 class Executor(typing.Protocol[R]):

@@ -8,6 +8,7 @@ machines and be verified.
 
 from __future__ import annotations
 
+import typing
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from pathlib import Path
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
 
     from kbench.core.figures import Exhibit
     from kbench.core.summary import Result
+    from kbench.models.weights import Curves, Weights
 
 __all__ = ["Audits", "Bounds", "Client", "Exports", "Headlines", "Illustrates", "Inspects", "Suite", "Trains"]
 
@@ -45,6 +47,10 @@ class Suite(ProtocolRules, ModelRules):
     @abstractmethod
     def score(self, job: Job, marks: pa.Table) -> Scores:
         """Score a task from the marks of all its units, joined in order. Runs in the main process."""
+
+    def under(self, protocol: Protocol) -> Suite:
+        """The suite for one protocol, where that decides which models there are."""
+        return self
 
     # What may come between the steps.
 
@@ -67,10 +73,61 @@ class Suite(ProtocolRules, ModelRules):
         return with_digests(protocol, self.plan, data_dir)
 
 
+class Trainer(typing.Protocol):
+    """A training that a protocol pins, taken a step at a time."""
+
+    @property
+    def stage(self) -> str | None:
+        """The name of the stage under way, or None after the last."""
+
+    @property
+    def steps(self) -> int:
+        """Of all stages so far."""
+
+    @property
+    def progress(self) -> tuple[int, int, str]:
+        """How much of this stage is done, the most that it can take, and their unit."""
+
+    @property
+    def follows(self) -> str | None:
+        """The SHA-256 of the weights that the stage before ended with."""
+
+    @property
+    def curves(self) -> Curves:
+        """This stage's, so far."""
+
+    def step(self) -> Weights | None:
+        """Take a step, and give the weights if it ends a stage."""
+
+    def checkpoint(self) -> bytes:
+        """A safetensors file from which another trainer goes on exactly as this one would."""
+
+
 class Trains(ABC):
+    """A model trains itself in `prepare`, or else the protocol trains it, in stages."""
+
     @abstractmethod
     def prepare(self, job: Job, client: Client) -> None:
-        """Called before a built model's first unit of a task."""
+        """Called before a built model's first unit of a task, unless its weights for that are stored."""
+
+    def weights(self, job: Job, client: Client, build: Callable[[], Client]) -> tuple[bytes, int] | None:
+        """What `prepare` learned as a safetensors file, and the number of parameters, if it can be stored.
+
+        `build` gives a new, unprepared model.
+        """
+        return None
+
+    def restore(self, client: Client, weights: bytes) -> None:
+        """Give a built model stored weights."""
+        raise NotImplementedError
+
+    def stage(self, job: Job, client: Client) -> str | None:
+        """If the protocol trains this model, the stage whose weights are scored on the task."""
+        return None
+
+    def trainer(self, job: Job, client: Client, checkpoint: bytes | None) -> Trainer:
+        """For a model that has a `stage`. The job is any of the run's."""
+        raise NotImplementedError
 
 
 class Audits(ABC):
@@ -125,7 +182,7 @@ class Bounds(ABC):
 def suite_of(protocol: Protocol) -> Suite:
     """The protocol's suite, whichever version of the interface it was written for."""
     suite = protocol.suite
-    return suite if isinstance(suite, Suite) else _Version1(cast(version1.Suite, suite))
+    return suite.under(protocol) if isinstance(suite, Suite) else _Version1(cast(version1.Suite, suite))
 
 
 def exhibits_of(results: Sequence[Result]) -> list[Exhibit]:

@@ -4,12 +4,13 @@ from typing import TYPE_CHECKING, Any
 
 from kbench.suites.keyed.model import Memory, Task
 from kbench.suites.keyed.tokens import TokenLayout
+from kbench.suites.keyed.training.stored import load_module
 from kbench.suites.keyed.training.stream import Batch
 
 if TYPE_CHECKING:
     from kbench.suites.keyed.causal import CausalMemory as CausalMemory
 
-__all__ = ["Batch", "Memory", "Task", "TokenLayout"]
+__all__ = ["Batch", "Memory", "Task", "TokenLayout", "load_module"]
 
 
 def __getattr__(name: str) -> Any:

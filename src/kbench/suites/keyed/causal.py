@@ -9,7 +9,7 @@ import itertools
 import logging
 import math
 import pickle
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -80,6 +80,12 @@ class CausalMemory:
     def recall(self) -> Any:
         """`recall(state, keys) -> uint8[S, L]`: the likeliest value, L times over. None if it is off."""
         return self._recall if self._recalls else None
+
+    def state_dict(self) -> dict[str, Any]:
+        return self.module.state_dict()
+
+    def load_state_dict(self, tensors: Mapping[str, Any]) -> None:
+        self.module.load_state_dict(tensors)
 
     def loss(self, batch: Batch) -> torch.Tensor:
         """Cross-entropy: of the truth's tokens for `logprob`, and of the truth among all for `logit`."""
@@ -263,7 +269,7 @@ class TransformersPass(StatelessPass):
 
     def resume(self, saved: Any) -> Any:
         class Joiner(pickle.Unpickler):
-            def persistent_load(self, place: int) -> torch.Tensor:
+            def persistent_load(self, place: int) -> Any:
                 return saved[place].clone()
 
         return Joiner(io.BytesIO(self._shells[int(saved[0][0])])).load()

@@ -13,6 +13,7 @@ from kbench.core.errors import KbenchError
 from kbench.core.files import sha256
 from kbench.core.protocol import Protocol
 from kbench.core.suite import Job
+from kbench.suites.keyed.training import recipe
 
 SPLITS = ("train", "validation", "test")  # A split's place here is part of its seed.
 CHUNK_SIZE = 10_000
@@ -99,7 +100,8 @@ SETTINGS_SCHEMA = record(
         "vocabulary": between(2, 256),
         "key_space": between(1, 2**16),
         "sizes": record({split: between(1, most) for split, most in MAX_SIZES.items()}),
-    }
+    },
+    {"training": recipe.SCHEMA},
 )
 _PINS = {
     split: {"type": "array", "items": DIGEST, "maxItems": n // CHUNK_SIZE} for split, n in MAX_SIZES.items()
@@ -115,6 +117,8 @@ def validate(protocol: Protocol) -> None:
     for i, (name, shape) in enumerate(shapes.items()):
         if cause := _why_impossible(shape, rows):
             raise KbenchError(f"tasks[{i}] ({name}): {cause}")
+    if "training" in protocol.settings:
+        _validate_training(recipe.Training.of(protocol.settings), shapes, rows)
     stale = [
         (i, name, shape.name)
         for i, (name, shape) in enumerate(shapes.items())
@@ -127,6 +131,17 @@ def validate(protocol: Protocol) -> None:
             f"tasks[{i}]: the name {name} contradicts the task's n_items, length and vocabulary. "
             f"Rename it {right}, in the tracks too.{more}"
         )
+
+
+def _validate_training(training: recipe.Budget | recipe.Stages, tasks: dict[str, Shape], rows: int) -> None:
+    recipe.validate(training)
+    shapes = [Shape(n, training.length, training.vocabulary, training.key_space) for n in training.items]
+    for shape in shapes:
+        if cause := _why_impossible(shape, rows):
+            raise KbenchError(f"settings.training: {cause}")
+    for i, (name, shape) in enumerate(tasks.items()):
+        if isinstance(training, recipe.Stages) and shape not in shapes:
+            raise KbenchError(f"tasks[{i}] ({name}): settings.training has no stage of its N and length.")
 
 
 def _why_impossible(shape: Shape, rows: int) -> str | None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from types import MappingProxyType
@@ -22,6 +22,7 @@ from kbench.suites.keyed.protocol import (
     split_sha256,
     validate,
 )
+from kbench.suites.keyed.training import mixers, recipe, stored
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -29,6 +30,9 @@ if TYPE_CHECKING:
     from kbench.core.figures import Exhibit
     from kbench.core.protocol import Protocol
     from kbench.core.summary import Result
+    from kbench.models.weights import Trained
+    from kbench.suites.base import Trainer
+    from kbench.suites.keyed.training.network import Network
 
 
 class KeyedSuite(Suite, Trains, Audits, Exports, Illustrates):
@@ -36,7 +40,7 @@ class KeyedSuite(Suite, Trains, Audits, Exports, Illustrates):
     task_schema = TASK_SCHEMA
     metrics = ("acc9", "pairwise_edit", "pairwise_other", "pairwise_fresh", "recall_exact", "recall_token")
     methods = ("write", "score")
-    models = MappingProxyType(
+    models: Mapping[str, Callable[..., object]] = MappingProxyType(
         {
             "window": baselines.Window,
             "exact": baselines.Exact,
@@ -52,6 +56,9 @@ class KeyedSuite(Suite, Trains, Audits, Exports, Illustrates):
     splits = ("test", "validation")
     export_splits = SPLITS
     independent_units = True
+
+    def under(self, protocol: Protocol) -> Suite:
+        return MixerSuite(protocol) if "training" in protocol.settings else self
 
     def plan(self, job: Job) -> Plan:
         pins(job)  # Refuses pins of other sizes before any work.
@@ -105,8 +112,19 @@ class KeyedSuite(Suite, Trains, Audits, Exports, Illustrates):
         if client.offers("prepare"):
             cast(model.Prepares, client.model).prepare(model.task_of(job))
 
+    def weights(self, job: Job, client: Client, build: Callable[[], Client]) -> tuple[bytes, int] | None:
+        return stored.saved(job, client, build)
+
+    def restore(self, client: Client, weights: bytes) -> None:
+        stored.restore(client, weights)
+
+    def trained(self, trained: Trained, own: object) -> Callable[..., object]:
+        return stored.frozen_factory(trained, own)
+
     def preflight(self, plans: Sequence[tuple[Job, Plan]], client: Client) -> None:
         jobs = [job for job, _ in plans]
+        if isinstance(client.model, stored.Frozen):
+            client.model.check_tokens(jobs[0])
         dataset.tell_if_drawn(jobs)
         tokens.check_context(jobs, client.context_length)
 
@@ -124,3 +142,45 @@ class KeyedSuite(Suite, Trains, Audits, Exports, Illustrates):
         from kbench.suites.keyed import export
 
         return export.export(jobs, output)
+
+
+class MixerSuite(KeyedSuite):
+    """Under a protocol that pins a training. A model is then a mixer, or weights that are already trained."""
+
+    default_model = "gdn2"
+
+    def __init__(self, protocol: Protocol) -> None:
+        self.protocol_sha256, self.training = protocol.sha256, recipe.Training.of(protocol.settings)
+        self.models = {name: mixers.MixerFactory(name, self.training) for name in mixers.BUILT_IN}
+
+    def adapted(self, own: object) -> object:
+        return mixers.MixerFactory(own, self.training)
+
+    def lifetime(self, client: Client) -> Lifetime:
+        return "run"
+
+    def learns(self, client: Client) -> bool:
+        return not isinstance(client.model, stored.Frozen)
+
+    def disclosures(self, client: Client) -> Mapping[str, Any]:
+        """Weights from another training did not have this protocol's budget, so they are ranked apart."""
+        origin = client.model.trained.model if isinstance(client.model, stored.Frozen) else None
+        foreign = origin and origin["protocol_sha256"] != self.protocol_sha256
+        return {"trained_under": origin["protocol"]} if origin and foreign else {}
+
+    def stage(self, job: Job, client: Client) -> str | None:
+        if not self.learns(client):
+            return None
+        return (
+            recipe.FINAL
+            if isinstance(self.training, recipe.Budget)
+            else Shape.of(job.protocol, job.task).name
+        )
+
+    def weights(self, job: Job, client: Client, build: Callable[[], Client]) -> None:
+        return None
+
+    def trainer(self, job: Job, client: Client, checkpoint: bytes | None) -> Trainer:
+        from kbench.suites.keyed.training.loop import loop_for
+
+        return loop_for(cast("Network", client.model), job, checkpoint)

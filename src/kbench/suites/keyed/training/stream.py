@@ -66,6 +66,23 @@ class Split:
             samples = self._kept[index] = self._checked(index)
         return samples
 
+    def rows(self, seed: int, position: int, count: int) -> Samples:
+        """`count` samples from a place in the seed's endless order."""
+        return items.joined(list(self._pieces(seed, position, count)))
+
+    def _pieces(self, seed: int, position: int, count: int) -> Iterator[Samples]:
+        """An epoch shuffles the chunks and each chunk's rows, so that one chunk serves many batches."""
+        while count:
+            epoch, row = divmod(position, self.size)
+            order = _order(seed, self.shape, epoch, "chunks", len(self.parts))
+            for index in order.tolist():
+                if row < (size := self.parts[index].size):
+                    break
+                row -= size
+            rows = _order(seed, self.shape, epoch, index, size)[row : row + count]
+            yield self.chunk(index)[rows]
+            position, count = position + len(rows), count - len(rows)
+
     def _checked(self, index: int) -> Samples:
         part = self.parts[index]
         if self.data_dir:
@@ -134,24 +151,11 @@ class Batches:
     def _batch(self, step: int) -> Batch:
         shape = self.split.shape
         bits = seeds.stream(self.seed, "keyed negatives", shape.name, str(step))
-        stored = items.joined(list(self._pieces(step * self.size, self.size)))
+        stored = self.split.rows(self.seed, step * self.size, self.size)
         return as_batch(items.with_negatives(np.random.Generator(bits), shape, stored, self.mix))
 
-    def _pieces(self, position: int, count: int) -> Iterator[Samples]:
-        """An epoch shuffles the chunks and each chunk's rows, so that one chunk serves many batches."""
-        while count:
-            epoch, row = divmod(position, self.split.size)
-            order = _order(self.seed, self.split.shape, epoch, "chunks", len(self.split.parts))
-            for index in order.tolist():
-                if row < (size := self.split.parts[index].size):
-                    break
-                row -= size
-            rows = _order(self.seed, self.split.shape, epoch, index, size)[row : row + count]
-            yield self.split.chunk(index)[rows]
-            position, count = position + len(rows), count - len(rows)
 
-
-@functools.lru_cache(maxsize=8)
+@functools.lru_cache(maxsize=32)
 def _order(seed: int, shape: Shape, epoch: int, part: int | str, size: int) -> np.ndarray:
     return seeds.shuffled(seeds.stream(seed, "keyed epoch", shape.name, str(epoch), part), size)
 
