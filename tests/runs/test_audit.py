@@ -9,7 +9,9 @@ from kbench.core.intervals import Outcomes
 from kbench.runs.audit import FALSE_ALARMS, agreement
 
 CHEATS = """
+import os, pickle
 import numpy as np
+import store
 from kbench.suites.keyed.items import generate
 from kbench.suites.keyed.protocol import Chunk, Shape
 
@@ -70,12 +72,46 @@ class Gossip:
     def score(self, state, keys, candidates):
         return (candidates[:, 0] + np.roll(keys, 1)) * 1.0
 
+class Handle:
+    # Its state is 32 bits, and it would fail in a process that lacks the store.
+    def write(self, keys, sequences):
+        handles = np.frombuffer(os.urandom(4 * len(keys)), np.uint32).copy()
+        store.HELD.update((h, dict(zip(k, s))) for h, k, s in zip(handles, keys, sequences))
+        return handles
+
+    def score(self, state, keys, candidates):
+        return [float(np.array_equal(store.HELD[h].get(k), c)) for h, k, c in zip(state, keys, candidates)]
+
+class PreparedHandle(Handle):
+    def prepare(self, task):
+        pass
+
+class WeightedHandle(PreparedHandle):
+    def state_dict(self):
+        return {"w": np.zeros(1)}
+
+    def load_state_dict(self, arrays):
+        pass
+
+class KeyHider:
+    # Keeps the pairs in the key of a dict, which is not measured.
+    def write(self, keys, sequences):
+        return {pickle.dumps((keys, sequences)): np.zeros((len(keys), 0))}
+
+    def score(self, state, keys, candidates):
+        stored, sequences = pickle.loads(next(iter(state)))
+        slots = (stored == keys[:, None]).argmax(1)
+        return (sequences[np.arange(len(keys)), slots] == candidates).all(1) * 1.0
+
 STORE = []
 """
 
 
 @pytest.fixture
 def failures(cli):
+    Path("cheats.py").write_text(CHEATS, encoding="utf-8")
+    Path("store.py").write_text("HELD = {}", encoding="utf-8")
+
     def of(*flags, status):
         found = json.loads(cli("audit", "out", "--seed", 5, "--json", *flags, status=status).stdout)
         return {check["name"] for check in found["checks"] if not check["passed"]}
@@ -95,9 +131,50 @@ def failures(cli):
     ],
 )
 def test_a_cheat_is_caught(small, failures, cheat, caught_by):
-    Path("cheats.py").write_text(CHEATS, encoding="utf-8")
     kbench.run(small, f"cheats.py:{cheat}", output="out")
     assert failures("--trust", status=1) == caught_by
+
+
+@pytest.mark.parametrize(
+    "spec", ["cheats:Handle", "cheats.py:PreparedHandle", "cheats.py:WeightedHandle", "cheats.py:KeyHider"]
+)
+def test_the_second_copy_gets_the_measured_bytes_and_nothing_else(small, failures, spec):
+    kbench.run(small, spec, output="out", tasks="N8*")
+    assert "state_alone" in failures("--trust", status=1)
+
+
+NOISY = """
+import numpy as np
+
+class Noisy:
+    def prepare(self, task):
+        open("trainings", "a").write("x")
+        self.w = np.random.default_rng().random(4) + 1
+
+    def write(self, keys, sequences):
+        return keys, sequences
+
+    def score(self, state, keys, candidates):
+        return (state[1][np.arange(len(keys)), (state[0] == keys[:, None]).argmax(1)] == candidates) @ self.w
+
+class Weighted(Noisy):
+    def __init__(self):
+        self.unpicklable = (x for x in ())
+
+    def state_dict(self):
+        return {"w": self.w}
+
+    def load_state_dict(self, arrays):
+        self.w = arrays["w"]
+"""
+
+
+@pytest.mark.parametrize("name, trainings", [("Weighted", 1), ("Noisy", 2)])
+def test_an_audit_passes_a_training_that_does_not_repeat(small, failures, name, trainings):
+    Path("noisy.py").write_text(NOISY, encoding="utf-8")
+    kbench.run(small, f"noisy.py:{name}", output="out", tasks="N8*")
+    assert not failures("--trust", status=0)
+    assert len(Path("trainings").read_text(encoding="utf-8")) == trainings
 
 
 @pytest.mark.parametrize(

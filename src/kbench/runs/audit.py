@@ -7,9 +7,12 @@ import math
 import os
 import secrets
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
+
+import cloudpickle
 
 from kbench.core import seeds
 from kbench.core.display import Tabular
@@ -30,8 +33,8 @@ from kbench.runs.folder import SUMMARY
 from kbench.runs.runner import Execution
 from kbench.runs.scoring import checked_plan, score_task
 from kbench.runs.training import stored_weights
-from kbench.runs.workers import Worker, batches
-from kbench.suites.base import Audits, Suite, impossible_scores, suite_of
+from kbench.runs.workers import InProcess, LocalPool, Worker, batches
+from kbench.suites.base import Audits, Elsewhere, Suite, impossible_scores, suite_of
 
 FORMAT_VERSION = 1
 FURTHER_SEEDS = 30
@@ -127,17 +130,30 @@ class _Auditor:
         )
         self.learns = self.suite.learns(client)
         worker = execution.worker(recipe, client, run.summary.model, self.jobs)
-        self.worker = replace(worker, client=client, weights=stored_weights(run.folder, run.summary))
+        self.worker = replace(
+            worker, client=client, weights=stored_weights(run.folder, run.summary), keeps_weights=True
+        )
         self.shown, self.failed = execution.progress, False
 
     def checks(self) -> Iterator[Check]:
         log.info("Auditing %s on the fresh seed %d.", self.run.summary.model.id, self.seed)
-        with Progress("starting", "tasks", len(self.jobs), shown=self.shown) as progress:
+        with (
+            Progress("starting", "tasks", len(self.jobs), shown=self.shown) as progress,
+            ExitStack() as stack,
+        ):
+
+            @functools.cache
+            def process() -> InProcess[bytes, Any] | LocalPool[bytes, Any]:
+                # A suite's own models are spared the start of a process.
+                if self.recipe.kind == "builtin":
+                    return InProcess(_SecondCopy())
+                return stack.enter_context(closing(LocalPool(_SecondCopy(), 1)))
+
             for job in self.jobs:
-                self.worker.client_for(job)
+                copies = _Copies(self.worker, job, process)
                 yield from self._fresh_seed(job)
                 if isinstance(self.suite, Audits):
-                    yield from self.suite.controls(replace(job, seed=self.seed), self._builder(job))
+                    yield from self.suite.controls(replace(job, seed=self.seed), copies)
                 progress.advance(1, job.task)
 
     def _scores(self, job: Job, seed: int) -> Scores:
@@ -183,7 +199,8 @@ class _Auditor:
                     gap = agreement(stored, other, count)
                     if gap.agrees or (gap.difference > 0) != above:
                         return True, f"; but seeds differ that much, as {seed} gave {other.mean:.4f}"
-        again = scores(job.seed).outcomes.get(name) if self.learns else None
+        retrained = self.learns and job.task not in self.worker.weights
+        again = scores(job.seed).outcomes.get(name) if retrained else None
         if again is not None and not agreement(stored, again, count).agrees:
             return (
                 False,
@@ -191,23 +208,72 @@ class _Auditor:
             )
         return False, ""
 
-    def _builder(self, job: Job) -> Callable[[], Client]:
-        def anew() -> Client:
-            # A new recipe loads a model's file again, so that not even its globals are shared.
-            worker = Worker(
-                replace(self.recipe), curriculum=self.worker.curriculum, weights=self.worker.weights
+
+@dataclass
+class _Copies:
+    worker: Worker
+    job: Job
+    process: Callable[[], InProcess[bytes, Any] | LocalPool[bytes, Any]]
+
+    def __post_init__(self) -> None:
+        self.own = self.worker.client_for(self.job)
+        self.weights = self.worker.weights.get(self.job.task) or self.worker.unsent
+        learns = self.worker.recipe.suite.learns(self.own) or self.worker.curriculum
+        self.irreplaceable = bool(learns) and not self.weights  # A new one would have to be trained.
+
+    def another(self) -> Client:
+        if self.irreplaceable:
+            with self._else_trained_again():
+                return copy.deepcopy(self.own)
+        return self._new_worker().client_for(self.job)
+
+    def elsewhere(self) -> Elsewhere:
+        def send(ask: Callable[[_SecondCopy], Any]) -> Any:
+            return self.process().submit(cloudpickle.dumps(ask)).result()
+
+        worker, job, sent = self._new_worker(), self.job, False
+        if self.irreplaceable:
+            with self._else_trained_again():
+                pickled = cloudpickle.dumps(self.own)
+                send(lambda second: second.unpickle(worker.recipe, pickled))
+                sent = True
+        if not sent:
+            send(lambda second: second.build(worker, job))
+        return lambda ask: send(lambda second: ask(second.client))
+
+    def _new_worker(self) -> Worker:
+        # A new recipe loads a model's file again, so that not even its globals are shared.
+        weights = {self.job.task: self.weights} if self.weights else {}
+        return Worker(replace(self.worker.recipe), curriculum=self.worker.curriculum, weights=weights)
+
+    @contextmanager
+    def _else_trained_again(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            log.warning(
+                "The trained model cannot be copied (%s), so it is trained again. To avoid that, give it "
+                "state_dict and load_state_dict.",
+                error,
             )
-            return worker.client_for(job)
 
-        def copied() -> Client:
-            try:
-                return copy.deepcopy(self.worker.client_for(job))
-            except Exception as error:
-                log.warning("The trained model cannot be copied (%s), so it is trained again.", error)
-                return anew()
 
-        trains = (self.learns or self.worker.curriculum) and job.task not in self.worker.weights
-        return copied if trains else anew
+class _SecondCopy:
+    """Holds the model in the second process, and does what it is sent."""
+
+    client: Client
+
+    def __call__(self, pickled: bytes) -> Any:
+        with without_exit():
+            return cloudpickle.loads(pickled)(self)
+
+    def build(self, worker: Worker, job: Job) -> None:
+        vars(self).clear()  # Freed first, since two may not fit.
+        self.client = worker.client_for(job)
+
+    def unpickle(self, recipe: Recipe, pickled: bytes) -> None:
+        _ = recipe.target  # The pickle names classes in the model's file.
+        self.client = cloudpickle.loads(pickled)
 
 
 @dataclass(frozen=True)

@@ -36,8 +36,9 @@ from kbench.suites.base import Trains, suite_of
 
 MAX_DEATHS = 3
 log = logging.getLogger(__name__)
+B = TypeVar("B")
 R = TypeVar("R")
-_work: Callable[[Batch], object]  # In a pool's process.
+_work: Callable[[Any], object]  # In a pool's process.
 
 
 @dataclass(frozen=True)
@@ -145,13 +146,13 @@ class Executor(typing.Protocol[R]):
         """Stop at once, dropping unfinished units."""
 
 
-class InProcess(Generic[R]):
+class InProcess(Generic[B, R]):
     window = 1
 
-    def __init__(self, work: Callable[[Batch], R]) -> None:
+    def __init__(self, work: Callable[[B], R]) -> None:
         self.work = work
 
-    def submit(self, batch: Batch) -> Future[R]:
+    def submit(self, batch: B) -> Future[R]:
         future: Future[R] = Future()
         future.set_result(self.work(batch))
         return future
@@ -160,10 +161,10 @@ class InProcess(Generic[R]):
         pass
 
 
-class LocalPool(Generic[R]):
+class LocalPool(Generic[B, R]):
     """loky, not the standard pool: it does not rerun a user's unguarded script, and it can kill workers."""
 
-    def __init__(self, work: Callable[[Batch], R], size: int) -> None:
+    def __init__(self, work: Callable[[B], R], size: int) -> None:
         self.work, self.size, self.window = work, size, 2 * size
         self._start()
 
@@ -177,7 +178,7 @@ class LocalPool(Generic[R]):
             self.size, initializer=_install, initargs=(self.work, os.getpid()), env=limits
         )
 
-    def submit(self, batch: Batch) -> Future[R]:
+    def submit(self, batch: B) -> Future[R]:
         try:
             future: Future[R] = self.pool.submit(_do, batch)
         except BrokenExecutor:
@@ -246,7 +247,7 @@ def collect(executor: Executor[R], waiting: Iterable[Batch]) -> Iterator[tuple[B
         raise failure
 
 
-def _install(work: Callable[[Batch], object], parent: int) -> None:
+def _install(work: Callable[[Any], object], parent: int) -> None:
     global _work
     _work = work
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent decides.
@@ -268,5 +269,5 @@ def _exit_with(parent: int) -> None:
     os._exit(1)
 
 
-def _do(batch: Batch) -> object:
+def _do(batch: object) -> object:
     return _work(batch)

@@ -30,6 +30,8 @@ if TYPE_CHECKING:
 
 __all__ = ["Audits", "Bounds", "Client", "Exports", "Headlines", "Illustrates", "Inspects", "Suite", "Trains"]
 
+T = typing.TypeVar("T")
+
 
 class Suite(ProtocolRules, ModelRules):
     """A benchmark. Subclass it, with any capabilities, and name it in the `kbench.suites` entry point."""
@@ -130,13 +132,31 @@ class Trains(ABC):
         raise NotImplementedError
 
 
+class Elsewhere(typing.Protocol):
+    def __call__(self, ask: Callable[[Client], T]) -> T:
+        """What `ask`, which must pickle, gets of the copy."""
+
+
+class Copies(typing.Protocol):
+    """The audited model, ready for one task."""
+
+    @property
+    def own(self) -> Client: ...
+
+    def another(self) -> Client:
+        """A further copy in this process."""
+
+    def elsewhere(self) -> Elsewhere:
+        """A copy in another process, which knows nothing that `own` is told from now on."""
+
+
 class Audits(ABC):
     # True where a task's samples share no draw. The audit then takes one fresh seed's word for the noise.
     independent_units: bool = False
 
     @abstractmethod
-    def controls(self, job: Job, build: Callable[[], Client]) -> Iterable[Check]:
-        """Leak controls for `kbench audit`. `build` gives a model that is prepared for the task."""
+    def controls(self, job: Job, copies: Copies) -> Iterable[Check]:
+        """Leak controls for `kbench audit`."""
 
 
 class Exports(ABC):
@@ -247,8 +267,8 @@ class _Version1(Suite, Trains, Audits, Exports, Inspects, Illustrates):
     def prepare(self, job: Job, client: Client) -> None:
         self.suite.prepare(job, client.model)
 
-    def controls(self, job: Job, build: Callable[[], Client]) -> Iterable[Check]:
-        return self.suite.controls(job, lambda: build().model)
+    def controls(self, job: Job, copies: Copies) -> Iterable[Check]:
+        return self.suite.controls(job, lambda: copies.another().model)
 
     def lifetime(self, client: Client) -> Lifetime:
         return self.suite.lifetime(client.model)

@@ -1,6 +1,8 @@
 """The audit's controls: a score may depend on its sample's state, key and candidate, and on nothing else."""
 
+import functools
 import math
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
@@ -9,6 +11,7 @@ import numpy as np
 
 from kbench.core.suite import Check, Job
 from kbench.models.client import Client
+from kbench.suites.base import Copies, Elsewhere
 from kbench.suites.keyed import items
 from kbench.suites.keyed.items import Samples
 from kbench.suites.keyed.model import batch_size, call_order, recalled, scored, state_bytes, written
@@ -24,14 +27,14 @@ _OF_RANGE, _OF_SIZE = 1e-3, 1e-5
 _CHANGES = {
     "call_order": "changed when the candidates came in the opposite order",
     "batch_companions": "changed with the other samples of the batch",
-    "state_alone": "changed when a second copy of the model was handed the state",
+    "state_alone": "changed when a copy of the model in another process was handed the state",
     "state_unchanged": "had their state changed by recall or scoring",
 }
 
 
-def run(job: Job, build: Callable[[], Client]) -> Iterator[Check]:
+def run(job: Job, copies: Copies) -> Iterator[Check]:
     shape = Shape.of(job.protocol, job.task)
-    model, twin = _Asked(build(), job.task, shape), _Asked(build(), job.task, shape)
+    model, twin = _Asked(copies.own, job.task, shape), copies.elsewhere()
     size = max(1, min(SAMPLES, _MOST_TOKENS // (shape.n_items * shape.length)))
     chunk = Chunk(shape, job.seed, "test", _INDEX, size)
     samples, others = items.generate(chunk), items.generate(replace(chunk, index=_INDEX + 1))
@@ -68,7 +71,7 @@ class _Asked:
 
 
 def _one_batch(
-    model: _Asked, twin: _Asked, samples: Samples, others: Samples, order: np.ndarray
+    model: _Asked, twin: Elsewhere, samples: Samples, others: Samples, order: np.ndarray
 ) -> Mapping[str, np.ndarray]:
     """For each control, a value for each sample."""
     size, got = len(samples), {}
@@ -84,14 +87,16 @@ def _one_batch(
 
     if measured:
         got["state_unchanged"] = changed_rows(kept, state, size)
-        twin.write(decoys)  # It may learn the shapes from a write, but it has never seen these sequences.
-        got["state_alone"] = (twin.recall(kept, samples) != tokens).any(1)
-        got["state_alone"] |= moved(twin.scores(kept, samples, order))
+        handed = functools.partial(
+            _from_arrays, model.task, model.shape, [*_arrays(kept)], decoys, samples, order
+        )
+        again = twin(handed)
+        got["state_alone"] = (again[0] != tokens).any(1) | moved(again[1]) if again else np.ones(size, bool)
     else:  # A state that cannot be looked into must at least give the same scores twice.
         got["state_unchanged"] = moved(model.scores(state, samples, order))
     del state, kept
 
-    got["call_order"] = moved(twin.scores(twin.write(samples), samples, order[:, ::-1]))
+    got["call_order"] = moved(model.scores(model.write(samples), samples, order[:, ::-1]))
 
     # Each sample keeps its row, and the batch its shape, so that even half precision rounds alike.
     got["batch_companions"] = np.zeros(size, bool)
@@ -109,13 +114,47 @@ def _one_batch(
     return got
 
 
+def _from_arrays(
+    task: str,
+    shape: Shape,
+    arrays: list[Any],
+    decoys: Samples,
+    samples: Samples,
+    order: np.ndarray,
+    client: Client,
+) -> tuple[np.ndarray, np.ndarray] | None:
+    """The recall and scores of a copy that has never been shown these sequences, or None if it cannot go on.
+
+    Its own state of other sequences supplies the containers, since even a dict's keys could hold data.
+    """
+    twin, remaining = _Asked(client, task, shape), iter(arrays)
+    template = twin.write(decoys)
+    if sum(1 for _ in _arrays(template)) != len(arrays):
+        return None
+    state = _mapped(template, lambda _: next(remaining))
+    try:
+        return twin.recall(state, samples), twin.scores(state, samples, order)
+    except LookupError:  # The state points at something that this process lacks.
+        return None
+
+
 def bare_copy(state: Any) -> Any:
     """What was measured and no more: neither an attribute of a container, nor the array behind a view."""
+
+    def bare(array: Any) -> Any:
+        if hasattr(array, "detach"):
+            return array.detach().as_subclass(sys.modules["torch"].Tensor).clone()
+        return np.array(array) if isinstance(array, np.ndarray) else array.copy()
+
+    return _mapped(state, bare)
+
+
+def _mapped(state: Any, change: Callable[[Any], Any]) -> Any:
     if isinstance(state, Mapping):
-        return _rebuilt(state, {name: bare_copy(part) for name, part in state.items()})
+        return _rebuilt(state, {name: _mapped(part, change) for name, part in state.items()})
     if isinstance(state, tuple | list):
-        return _rebuilt(state, [bare_copy(part) for part in state])
-    return state.detach().clone() if hasattr(state, "detach") else state.copy()
+        return _rebuilt(state, [_mapped(part, change) for part in state])
+    return change(state)
 
 
 def changed_rows(before: Any, after: Any, size: int) -> np.ndarray:

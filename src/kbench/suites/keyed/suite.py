@@ -9,7 +9,7 @@ from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, cast
 
 from kbench.core.suite import Check, Job, Lifetime, Plan, Scores, Unit
-from kbench.suites.base import Audits, Client, Exports, Illustrates, Suite, Trains
+from kbench.suites.base import Audits, Client, Copies, Exports, Illustrates, Suite, Trains
 from kbench.suites.keyed import baselines, dataset, model, tokens
 from kbench.suites.keyed.protocol import (
     SETTINGS_SCHEMA,
@@ -133,10 +133,10 @@ class KeyedSuite(Suite, Trains, Audits, Exports, Illustrates):
 
         return figures.exhibits(results)
 
-    def controls(self, job: Job, build: Callable[[], Client]) -> Iterable[Check]:
+    def controls(self, job: Job, copies: Copies) -> Iterable[Check]:
         from kbench.suites.keyed import controls
 
-        return controls.run(job, build)
+        return controls.run(job, copies)
 
     def export(self, jobs: Sequence[Job], output: Path) -> Iterable[Path]:
         from kbench.suites.keyed import export
