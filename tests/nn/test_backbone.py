@@ -110,6 +110,13 @@ def test_sizes_that_no_kernel_takes_run_in_torch():
     assert_same_gradients(model, model.loss(tokens, 8), plain_loss(model, tokens))
 
 
+@pytest.mark.parametrize("name", NAMES)
+def test_on_another_device_no_tensor_is_made_on_the_cpu(name):
+    model = nn.Backbone(nn.MIXERS[name]).to("meta")
+    tokens = torch.zeros(2, 20, dtype=torch.int64, device="meta")
+    assert model.loss(tokens, 8, model.read(tokens[:1])).is_meta
+
+
 def test_a_subclass_of_a_built_in_runs_its_own_rule():
     class Forgetful(nn.MIXERS["gdn2"]):
         def rule(self, x, k, v):

@@ -1,5 +1,7 @@
 """One recurrence for linear attention, state-space models and the delta rules."""
 
+from contextlib import nullcontext
+
 import torch
 from torch import Tensor
 
@@ -44,7 +46,8 @@ def scan(
     if kernels.usable(*inputs):
         out, state = recurrence.scan(*inputs)
     else:
-        with torch.autocast(q.device.type, enabled=False):
+        kind = q.device.type
+        with torch.autocast(kind, enabled=False) if torch.amp.is_autocast_available(kind) else nullcontext():
             out, state = _chunked(*inputs)
     return out.to(v.dtype), state
 
