@@ -1,7 +1,11 @@
-"""MRCR: generation is linear, long prompts fit in memory, and hf: reuses a transcript's prefix."""
+"""MRCR: generation is linear, long prompts fit in memory, a server is kept busy, and hf: reuses a prefix."""
 
+import json
 import statistics
+import threading
+import time
 from collections.abc import Iterator
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 from kbench.core.protocol import load_protocol
@@ -10,6 +14,7 @@ from kbench.core.summary import read_summary
 from kbench.models.backends.hf import HuggingFaceModel
 from kbench.models.client import Client
 from kbench.suites.mrcr import items, prompts
+from kbench.suites.mrcr.baselines import RandomNeedle
 from kbench.suites.mrcr.generator import Generator
 from timing import Measurement, kbench, seconds
 
@@ -22,6 +27,7 @@ def measure(scratch: Path) -> Iterator[Measurement]:
     yield from generation()
     yield from longest_task(scratch)
     yield from large_file(scratch)
+    yield from concurrency(scratch)
     yield from prefix_reuse()
 
 
@@ -73,6 +79,42 @@ def large_file(scratch: Path) -> Iterator[Measurement]:
             )
     finally:
         path.unlink(missing_ok=True)
+
+
+class SlowServer(BaseHTTPRequestHandler):
+    """Takes 100 ms to answer as random-needle does."""
+
+    def do_POST(self) -> None:
+        until = time.monotonic() + 0.1
+        request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        [answer] = RandomNeedle().generate([request["messages"][0]["content"]], 0)
+        reply = json.dumps({"choices": [{"message": {"content": answer}, "finish_reason": "stop"}]}).encode()
+        time.sleep(max(0, until - time.monotonic()))
+        self.send_response(200)
+        self.send_header("Content-Type", "application/json")
+        self.end_headers()
+        self.wfile.write(reply)
+
+    def log_message(self, *_: object) -> None:
+        pass
+
+
+def concurrency(scratch: Path) -> Iterator[Measurement]:
+    ThreadingHTTPServer.request_queue_size = 64
+    with ThreadingHTTPServer(("127.0.0.1", 0), SlowServer) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        model = ["--model", "openai:mock", "-O", f"base_url=http://127.0.0.1:{server.server_port}/v1"]
+        command = ["run", "--protocol", SYNTH, "--task", "*_4K-8K", *model]
+        one, eight = (
+            kbench(*command, "-O", f"concurrency={n}", "--output", run, "--cache", f"{run}-cache").seconds
+            for n in (1, 8)
+            for run in [scratch / f"at{n}"]
+        )
+        server.shutdown()
+    same = read_summary(scratch / "at1").metrics == read_summary(scratch / "at8").metrics
+    yield Measurement("384 questions to a server that takes 100 ms, at concurrency=8", eight, "s")
+    yield Measurement("  faster than at concurrency=1 by", one / eight, "x", at_least=5)
+    yield Measurement("  with the same scores", same, "", at_least=1)
 
 
 def prefix_reuse() -> Iterator[Measurement]:

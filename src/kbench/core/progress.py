@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import sys
 import time
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Self
 
@@ -13,6 +14,7 @@ if TYPE_CHECKING:
 
 LINE_SECONDS = 15
 log = logging.getLogger(__name__)
+_outer: ContextVar[Progress | None] = ContextVar("progress", default=None)
 
 
 @dataclass
@@ -24,9 +26,18 @@ class Progress:
     shown: bool = True
     _bar: rich.progress.Progress | None = field(default=None, init=False)
 
+    @classmethod
+    def within(cls, label: str, unit: str, total: int, done: int = 0) -> Self:
+        """Of one long step. It is shown only where the whole run's progress is."""
+        return cls(label, unit, total, done, shown=bool((outer := _outer.get()) and outer.shown))
+
     def __enter__(self) -> Self:
-        self._last = time.monotonic()
-        if self.shown and sys.stderr.isatty():
+        self._last, self._outer = time.monotonic(), _outer.get()
+        _outer.set(self)
+        if self.shown and self._outer and self._outer._bar:  # A terminal has room for one live display.
+            self._bar = self._outer._bar
+            self._row = self._bar.add_task(self.label, total=self.total, completed=self.done)
+        elif self.shown and sys.stderr.isatty():
             from rich import console, progress
 
             count = progress.DownloadColumn() if self.unit == "bytes" else progress.MofNCompleteColumn()
@@ -37,7 +48,10 @@ class Progress:
         return self
 
     def __exit__(self, *_: object) -> None:
-        if self._bar:
+        _outer.set(self._outer)
+        if self._bar and self._outer and self._bar is self._outer._bar:
+            self._bar.remove_task(self._row)
+        elif self._bar:
             self._bar.stop()
 
     def advance(self, amount: int, label: str | None = None) -> None:

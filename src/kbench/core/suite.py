@@ -40,6 +40,9 @@ class Unit:
     # Neighbouring units whose items are made together. For a built-in model, which costs less than
     # making the items twice, one worker takes the whole group.
     group: int | None = None
+    # Makes the unit one request, and names what its prompt begins with. A server is sent several such units
+    # at once, but the first with each beginning goes ahead, so that the rest hit its prefix cache.
+    prefix: str | None = None
 
 
 @dataclass(frozen=True)

@@ -67,6 +67,12 @@ class Client:
         """Stored beside each answer, so that scoring applies `final_answer` with no model at hand."""
         return self.flag("strip_reasoning")
 
+    @property
+    def requests_at_once(self) -> int:
+        """How many prompts a server takes at once. Any other model is called by one thread."""
+        served = isinstance(model := self.model, Backend) and model.request_size("generate")
+        return (self.whole("concurrency") or 1) if served else 1
+
     def budget(self, default: int) -> int:
         """The most tokens of one answer."""
         return self.whole("max_tokens") or default
@@ -75,7 +81,7 @@ class Client:
     def usage(self) -> Counter[str]:
         """Running totals: the cache's, and the model's own, such as tokens billed."""
         own = getattr(self.model, "usage", None)
-        totals = {str(name): int(n) for name, n in own.items()} if isinstance(own, Mapping) else {}
+        totals = {str(name): int(n) for name, n in dict(own).items()} if isinstance(own, Mapping) else {}
         return Counter({**self.cache.counts, **totals})
 
     # Lengths.

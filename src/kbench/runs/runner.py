@@ -47,7 +47,18 @@ from kbench.runs.scoring import (
     score_task,
 )
 from kbench.runs.training import Training
-from kbench.runs.workers import Batch, Executor, InProcess, LocalPool, Output, Worker, batches, collect, cores
+from kbench.runs.workers import (
+    Batch,
+    Executor,
+    InProcess,
+    LocalPool,
+    Output,
+    Threads,
+    Worker,
+    batches,
+    collect,
+    cores,
+)
 from kbench.suites.base import suite_of
 
 log = logging.getLogger(__name__)
@@ -283,6 +294,9 @@ class Runner:
 
             return Cluster(worker, self.record.fingerprint, execution.scheduler)
         size = min(units, execution.workers or (cores() if self.light else 1))
+        requests = all(unit.prefix for task in tasks for _, unit in task.missing)
+        if size == 1 and requests and self.client.requests_at_once > 1:
+            return Threads(worker, self.client)
         return LocalPool(worker, size) if size > 1 else InProcess(replace(worker, client=self.client))
 
     def _finish(self, task: OpenTask) -> tuple[str, Scores]:

@@ -38,6 +38,7 @@ MAX_DEATHS = 3
 log = logging.getLogger(__name__)
 B = TypeVar("B")
 R = TypeVar("R")
+_counting = threading.Lock()
 _work: Callable[[Any], object]  # In a pool's process.
 
 
@@ -75,6 +76,7 @@ class Worker:
     digest: str | None = None  # Of the weights that answer the current task.
     unsent: Weights | None = None
     own_fingerprint: str | None = None  # What each model that is built must say of itself.
+    counted: Counter[str] | None = None  # Under threads, the model's usage that units already hold.
 
     def __call__(self, batch: Batch) -> list[Output]:
         with without_exit():
@@ -82,19 +84,29 @@ class Worker:
 
     def _ask(self, batch: Batch, index: int, client: Client) -> Output:
         job, unit, suite = batch.job, batch.units[index], suite_of(batch.job.protocol)
+        cache = None
         if self.fingerprint:
             cache = ModelCache(self.cache_dir or cache_home(), self.fingerprint, self.recipe.snapshot.check)
-            client = Client(client.model, cache)
+        client = Client(client.model, cache)
         # The code is hashed first, since a checkout may change during a long run.
         code, before = code_sha256(), client.usage
         outputs = suite.ask(job, unit, client)
         self.recipe.snapshot.check()
-        usage = {**client.cache.counts, **(client.usage - before)}
+        usage = {**client.cache.counts, **self._usage(client, before)}
         stamp = {"code_sha256": code, "plan": batch.plan, "usage": usage}
         stamp |= {"weights": self.digest} if self.digest else {}
         outputs = outputs.replace_schema_metadata({STAMP: json.dumps(stamp)})
         learned, self.unsent = self.unsent, None
         return Output(index, encode(outputs), suite.mark(job, unit, outputs), learned)
+
+    def _usage(self, client: Client, before: Counter[str]) -> Counter[str]:
+        if self.counted is None:
+            return client.usage - before
+        # Threads share the model's totals, so each unit takes what no other has. The sum is exact.
+        with _counting:
+            usage = client.usage - self.counted
+            self.counted.update({name: usage[name] for name in Client(client.model).usage})
+        return usage
 
     def client_for(self, job: Job) -> Client:
         """The model, built and prepared for the job's task."""
@@ -161,6 +173,28 @@ class InProcess(Generic[B, R]):
         pass
 
 
+class Threads:
+    """For a server. Not a ThreadPoolExecutor, which would hold up Ctrl-C until the slowest request ends."""
+
+    def __init__(self, worker: Worker, client: Client) -> None:
+        self.work, self.window = replace(worker, client=client, counted=client.usage), client.requests_at_once
+
+    def submit(self, batch: Batch) -> Future[list[Output]]:
+        future: Future[list[Output]] = Future()
+
+        def run() -> None:
+            try:
+                future.set_result(self.work(batch))
+            except BaseException as error:
+                future.set_exception(error)
+
+        threading.Thread(target=run, daemon=True).start()
+        return future
+
+    def close(self) -> None:
+        pass
+
+
 class LocalPool(Generic[B, R]):
     """loky, not the standard pool: it does not rerun a user's unguarded script, and it can kill workers."""
 
@@ -219,10 +253,22 @@ def collect(executor: Executor[R], waiting: Iterable[Batch]) -> Iterator[tuple[B
     running: dict[Future[R], Batch] = {}
     deaths: Counter[tuple[str, int]] = Counter()
     failure: BaseException | None = None
+    sent: set[str] = set()  # Prefixes.
+    behind: dict[str, list[Batch]] = {}  # By prefix, while the first with it is in flight.
+
+    def prefix_of(batch: Batch) -> str:
+        return (next(iter(batch.units.values())).prefix or "") if isinstance(executor, Threads) else ""
+
     while True:
         while not failure and len(running) < executor.window:
             if (batch := again.popleft() if again else next(fresh, None)) is None:
                 break
+            if (prefix := prefix_of(batch)) in behind:
+                behind[prefix].append(batch)
+                continue
+            if prefix and prefix not in sent:
+                sent.add(prefix)
+                behind[prefix] = []
             running[executor.submit(batch)] = batch
         if not running:
             break
@@ -230,6 +276,7 @@ def collect(executor: Executor[R], waiting: Iterable[Batch]) -> Iterator[tuple[B
         for future in wait(running, timeout=0.5, return_when=FIRST_COMPLETED).done:
             batch = running.pop(future)
             if (error := future.exception()) is None:
+                again.extend(behind.pop(prefix_of(batch), ()))
                 yield batch, future.result()
             elif isinstance(error, BrokenExecutor):
                 deaths[key := (batch.job.task, min(batch.units))] += 1

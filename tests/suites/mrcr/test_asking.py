@@ -63,7 +63,7 @@ def test_a_dry_run_forecasts_and_asks_nothing(cli, variant, exported, scripted_s
 
 def test_a_failing_server_leaves_the_run_unfinished_and_only_the_rest_is_asked(cli, variant, scripted_server):
     server = scripted_server
-    model = ["--model", "openai:m", "-O", f"base_url={server.url}", "-O", "retries=0"]
+    model = ["--model", "openai:m", "-O", f"base_url={server.url}", "-O", "retries=0", "-O", "concurrency=1"]
     command = ["run", "--protocol", variant(), *model, "--no-cache", "--output", "run"]
     server.reply = lambda body: server.chat("a\0\ud83d") if len(server.requests) != 6 else server.raw(500)
     cli(*command, status=2)

@@ -1,3 +1,4 @@
+import ast
 import functools
 import hashlib
 import json
@@ -5,6 +6,8 @@ import threading
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 import kbench
@@ -210,3 +213,47 @@ def test_each_self_check_can_fail(cli, exported, saved, spoil, failing):
     rows[0] |= spoil(*rows)
     lines = cli("inspect", "--protocol", saved(rows, RELEASED), status=1).stdout.splitlines()
     assert [line.split("  ")[1] for line in lines if "1 of 2 fail, first row 2" in line] == failing
+
+
+@pytest.mark.parametrize("style", ["text", "chat"])
+def test_a_parquet_file_gives_the_scores_of_the_csv_file(cli, exported, saved, style):
+    rows = answered([exported(style=style)[i] for i in (0, 4, 1, 5, 7, 2)])
+    numbers = ("context_len", "answer_token_count", "num_relevant")
+    lists = ("answer_context_position", "index_positions_of_seeds", "relevant_context_positions")
+    typed = [row | {name: ast.literal_eval(row[name]) for name in (*numbers, *lists)} for row in rows]
+    pq.write_table(pa.Table.from_pylist(typed), "data.parquet", row_group_size=4)
+    from_csv, from_parquet = (
+        replay(saved(rows), "data.csv"),
+        replay("data.parquet", "data.parquet", output="run"),
+    )
+    assert (from_parquet["metrics"], from_parquet["details"]) == (from_csv["metrics"], from_csv["details"])
+    assert 0 < from_csv["metrics"][0]["value"] < 1
+    cli("verify", "run")
+    cli("inspect", "--protocol", "data.parquet")
+    cli("export", "--protocol", "data.parquet", "--output", "out")
+    assert Path("out/file.parquet").read_bytes() == Path("data.parquet").read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"queries": None}, "row 2: `queries` is empty"),
+        ({"answer": b"x"}, "row 1: `answer` should be a string"),
+    ],
+)
+def test_a_bad_parquet_row_is_named(cli, exported, change, cause):
+    first, second, *_ = exported()
+    pq.write_table(pa.Table.from_pylist([first, second | change]), "data.parquet")
+    assert f"data.parquet: {cause}" in cli("run", "--protocol", "data.parquet", status=2).stderr
+
+
+def test_a_file_that_changes_during_a_run_is_refused(exported, saved):
+    rows = exported()
+
+    class Editing:
+        def generate(self, prompts, max_tokens):
+            saved([{**row, "queries": row["queries"].replace("Write", "Wrote")} for row in rows])
+            return [""]
+
+    with pytest.raises(kbench.KbenchError, match=r"data\.csv: row 6 changed while it was in use"):
+        kbench.run(saved(rows), Editing())

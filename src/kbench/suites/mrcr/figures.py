@@ -1,16 +1,22 @@
-"""Scores against context length, and what the items look like."""
+"""Scores against context length, the headlines that sum them up, and what the items look like."""
 
+import itertools
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from statistics import fmean
 
 import numpy as np
 
 from kbench.core.figures import Chart, Exhibit, Panel, Point, Series, Table
+from kbench.core.headline import Headline, crossing
+from kbench.core.protocol import Protocol
 from kbench.core.summary import Result
 from kbench.suites.mrcr.protocol import generates
 from kbench.suites.mrcr.scoring import ANY_NEEDLE, ANY_REPLY
 
+LEVEL = 0.75  # Well above what copying any needle earns, which with two is over one half.
 _BINS = 10
 
 
@@ -27,6 +33,53 @@ class Profile:
     any_reply: float
 
 
+def headlines(result: Result) -> Iterator[Headline]:
+    for track, tasks in _tracks(result).items():
+        by_length = defaultdict(list)
+        for task in tasks:
+            low, high = result.protocol.tasks[task].get("tokens", (0, 0))
+            by_length[high if low else 0].append(result.summary.by_key[task, "strict"].point(high))
+        curve = [_mean(length, points) for length, points in sorted(by_length.items())]
+        if len(curve) > 1 and 0 not in by_length:  # A cumulative task, which starts at 0, has no one length.
+            about = (
+                f"The tokens up to which strict stays at {LEVEL} or more, averaged over the track's needle "
+                "counts. A task stands at the top of its range."
+            )
+            yield crossing(track, "effective_length", "Effective length", curve, LEVEL, about)
+        mean, about = _mean(0, curve), "The mean of strict over the track's lengths and needle counts."
+        yield Headline(track, "mean_strict", "Mean strict", mean.value, mean.interval, about)
+
+
+def _tracks(result: Result) -> dict[str, list[str]]:
+    """The complete tracks, and each needle count's unbroken run of lengths that none of them holds."""
+
+    def scored(task: str) -> bool:
+        return (task, "strict") in result.summary.by_key
+
+    tracks = {track: tasks for track, tasks in result.protocol.tracks.items() if all(map(scored, tasks))}
+    for needles, tops in _lengths(result.protocol).items():
+        run = list(itertools.takewhile(scored, (task for _, task in tops)))
+        if len(run) > 1 and not any(set(run) <= set(tasks) for tasks in tracks.values()):
+            tracks[f"{needles}needle_to_{tops[len(run) - 1][0]}"] = run
+    return tracks
+
+
+def _lengths(protocol: Protocol) -> dict[int, list[tuple[int, str]]]:
+    """For each needle count, its tasks with the tops of their ranges, rising. None is cumulative."""
+    tops = defaultdict(list)
+    for name, task in protocol.tasks.items():
+        if "needles" in task and task.get("tokens", [0])[0]:
+            tops[task["needles"]].append((task["tokens"][1], name))
+    return {needles: sorted(tops[needles]) for needles in sorted(tops)}
+
+
+def _mean(x: int, points: Sequence[Point]) -> Point:
+    """Tasks share no transcript, so their half-intervals add in squares, each side apart."""
+    mean, ends = fmean(point.value for point in points), [(p.value, p.interval or (0, 1)) for p in points]
+    below, above = (math.hypot(*(end[side] - value for value, end in ends)) / len(ends) for side in (0, 1))
+    return Point(x, mean, (max(0.0, mean - below), min(1.0, mean + above)))
+
+
 def scores_by_length(results: Sequence[Result]) -> Iterator[Exhibit]:
     """A chart for each protocol and use of tools, since none of these compare."""
     alike = defaultdict(list)
@@ -34,13 +87,8 @@ def scores_by_length(results: Sequence[Result]) -> Iterator[Exhibit]:
         alike[result.protocol.sha256, bool(result.summary.model.disclosures.get("tools"))].append(result)
     for (_, tools), members in sorted(alike.items()):
         protocol = members[0].protocol
-        # A cumulative task, which starts at 0, has no one length.
-        tasks = {n: t for n, t in protocol.tasks.items() if "needles" in t and t.get("tokens", [0])[0]}
         panels = []
-        for needles in sorted({task["needles"] for task in tasks.values()}):
-            tops = sorted(
-                (task["tokens"][1], name) for name, task in tasks.items() if task["needles"] == needles
-            )
+        for needles, tops in _lengths(protocol).items():
             if series := [own for result in members if (own := _series(result, tops)).points]:
                 levels = {"any needle": ANY_NEEDLE.get(needles, 1 / needles), "any reply": ANY_REPLY}
                 panels.append(

@@ -9,17 +9,18 @@ from typing import Any
 import pyarrow as pa
 
 from kbench.core.figures import Exhibit
+from kbench.core.headline import Headline
 from kbench.core.protocol import Protocol
 from kbench.core.sources import pin_sources
 from kbench.core.suite import Check, Job, Plan, Scores, Unit
 from kbench.core.summary import Result
 from kbench.core.tables import FORMATS
-from kbench.suites.base import Client, Exports, Illustrates, Inspects, Suite
+from kbench.suites.base import Client, Exports, Headlines, Illustrates, Inspects, Suite
 from kbench.suites.mrcr import baselines, checks, export, figures, items, model, scoring
 from kbench.suites.mrcr.protocol import METRICS, SETTINGS_SCHEMA, TASK_SCHEMA, for_file, generates, validate
 
 
-class MrcrSuite(Suite, Exports, Inspects, Illustrates):
+class MrcrSuite(Suite, Exports, Inspects, Illustrates, Headlines):
     settings_schema, task_schema = SETTINGS_SCHEMA, TASK_SCHEMA
     metrics = METRICS
     methods = ("generate",)
@@ -41,7 +42,10 @@ class MrcrSuite(Suite, Exports, Inspects, Illustrates):
         # A transcript's questions follow each other, so that a prefix cache hits.
         first: dict[str, int] = {}
         asked = sorted(questions[: job.limit], key=lambda q: first.setdefault(q.transcript_sha256, q.index))
-        units = [Unit(1, model.Planned(q, budget, source, q is asked[-1]), q.tokens) for q in asked]
+        units = [
+            Unit(1, model.Planned(q, budget, source, q is asked[-1]), q.tokens, prefix=q.transcript_sha256)
+            for q in asked
+        ]
         return Plan(units, source.digest(questions))
 
     def preflight(self, plans: Sequence[tuple[Job, Plan]], client: Client) -> None:
@@ -81,6 +85,9 @@ class MrcrSuite(Suite, Exports, Inspects, Illustrates):
 
     def exhibits(self, results: Sequence[Result]) -> Iterable[Exhibit]:
         return figures.scores_by_length(results)
+
+    def headlines(self, result: Result) -> Iterable[Headline]:
+        return figures.headlines(result)
 
     def inspect(self, jobs: Sequence[Job]) -> Iterable[Check | Exhibit]:
         return checks.inspect(jobs)

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any
@@ -90,7 +91,10 @@ class ChoiceSuite(_Schemas):
     default_model = "first"
 
     def plan(self, job: Job) -> Plan:
-        return _plan(job, questions_of(job, Style(), len(LETTERS)), ChoiceStyle(**job.settings).prompts, 32)
+        plan = _plan(job, questions_of(job, Style(), len(LETTERS)), ChoiceStyle(**job.settings).prompts, 32)
+        # Each order is a request, for the forecast.
+        units = [replace(unit, size=sum(len(q.item.options) for q in unit.items)) for unit in plan.units]
+        return replace(plan, units=units)
 
     def preflight(self, plans: Sequence[tuple[Job, Plan]], client: Client) -> None:
         model.preflight_choices(plans, client)

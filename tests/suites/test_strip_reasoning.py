@@ -1,0 +1,66 @@
+"""`strip_reasoning` means the same in every suite that generates."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+import kbench
+from kbench.suites.mrcr.baselines import Oracle
+
+RIGHT = {
+    "mrcr": lambda prompt: Oracle().generate([prompt], 0)[0],
+    "minireason": lambda prompt: str(
+        [1 - bit for bit in json.loads(prompt[prompt.rindex("[") : prompt.rindex("]") + 1])]
+    ),
+    "choice": lambda prompt: "right",
+}
+
+
+class Reasoner:
+    def __init__(self, suite, template, strip):
+        self.right, self.template, self.strip_reasoning, self.asked = RIGHT[suite], template, strip, False
+
+    def generate(self, prompts, max_tokens):
+        self.asked = True
+        return [self.template.format(self.right(prompt)) for prompt in prompts]
+
+
+@pytest.fixture(params=RIGHT)
+def suite(request):
+    return request.param
+
+
+@pytest.fixture
+def score(cli, suite):
+    protocol, tasks = {
+        "mrcr": ("mrcr-synth-v1", "2needle_4K-8K"),
+        "minireason": ("minireason-v1", "not_"),
+        "choice": ("own.json", "items"),
+    }[suite]
+    if suite == "choice":
+        item = {"context_options": ["It is left", "It is right"], "continuation": "now.", "gold": 1}
+        Path("items.jsonl").write_text(json.dumps(item), encoding="utf-8")
+        cli("protocol", "freeze", "items.jsonl", "--output", protocol, "--set", "suite=schema-choice")
+    return lambda model: kbench.run(protocol, model, tasks=tasks, limit=1)["metrics"][0]["value"]
+
+
+@pytest.mark.parametrize(
+    ("template", "strip", "expected"),
+    [
+        ("<think>Hm, let me see.</think>\n{}", True, 1),
+        ("Hm, let me see.</think>\n{}", True, 1),
+        ("<think>{}", True, 0),
+        ("<think>Hm, let me see.</think>\n{}", False, 0),
+    ],
+)
+def test_reasoning_is_stripped_only_where_declared(score, suite, template, strip, expected):
+    assert score(Reasoner(suite, template, strip)) == expected
+
+
+@pytest.mark.parametrize("text", ["False", "no", "0"])
+def test_text_never_counts_as_true(score, suite, text):
+    model = Reasoner(suite, "<think>Hm, let me see.</think>\n{}", text)
+    with pytest.raises(kbench.KbenchError, match="strip_reasoning must be true or false"):
+        score(model)
+    assert not model.asked
