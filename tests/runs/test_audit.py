@@ -241,3 +241,39 @@ def test_the_verdict_reaches_the_entry_and_the_page(cli, small, failures):
     assert entry["audit"]["passed"] is False
     cli("leaderboard", "build", "--no-site", "--reference", "reference")
     assert "other_state" in Path("reference/small-v1/README.md").read_text(encoding="utf-8")
+
+
+GRU = """
+import torch
+from kbench.suites.keyed import CausalMemory
+
+class Network(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embed, self.gru = torch.nn.Embedding(2066, 8), torch.nn.GRU(8, 8, batch_first=True)
+        self.head = torch.nn.Linear(8, 16)
+
+    def forward(self, tokens, state=None):
+        out, state = self.gru(self.embed(tokens), None if state is None else state.transpose(0, 1))
+        return self.head(out), state.transpose(0, 1)
+
+class Memory(CausalMemory):
+    def __init__(self):
+        torch.manual_seed(0)
+        super().__init__(Network())
+
+    def prepare(self, task):
+        open("trainings", "a").write("x")
+        torch.seed()
+        for batch in torch.utils.data.DataLoader(task.batches(8, 0, steps=3), batch_size=None, num_workers=1):
+            for weight in self.module.parameters():
+                weight.data *= 1 + 1e-3 * torch.randn_like(weight)
+"""
+
+
+@pytest.mark.real
+def test_a_noisy_gru_with_a_data_loader_trains_once_on_workers_and_passes(small, failures):
+    Path("gru.py").write_text(GRU, encoding="utf-8")
+    kbench.run(small, "gru.py:Memory", output="out", tasks="few", workers=2)
+    assert not failures("--trust", status=0)
+    assert Path("trainings").read_text(encoding="utf-8") == "xx"  # One for each task.

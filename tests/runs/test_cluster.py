@@ -150,3 +150,16 @@ def test_a_lost_scheduler_is_named(lab, cli, small, memory_file, tmp_path, until
     flags = ["run", "--protocol", small, "--model", model, "--scheduler", lab.address]
     assert "scheduler was lost" in cli(*flags, status=2).stderr
     assert "cannot connect" in cli(*flags, status=2).stderr
+
+
+def test_a_model_that_starts_processes_on_a_daemonic_worker_is_told_the_cure(small, memory_file):
+    import distributed
+
+    model = memory_file("import multiprocessing; multiprocessing.Process(target=print).start()")
+    cluster = distributed.LocalCluster(n_workers=1, host="127.0.0.1", dashboard_address=None)
+    with (
+        cluster,
+        distributed.Client(cluster) as client,
+        pytest.raises(kbench.KbenchError, match="num_workers=0"),
+    ):
+        kbench.run(small, model, scheduler=client)

@@ -1,6 +1,7 @@
 """An old answer never comes back under a changed model or changed data."""
 
 import json
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -282,3 +283,40 @@ def test_a_model_that_crashes_its_process_is_shown_where():
     command = [sys.executable, "-m", "kbench", "run", "--protocol", "items.jsonl", "--model", model]
     result = subprocess.run(command, capture_output=True, text=True)
     assert result.returncode and "model.py" in result.stderr and "in loglikelihood" in result.stderr
+
+
+TRAINED = """
+    def prepare(self, task):
+        self.tokens = int(Path("hidden").read_text())
+
+    def state_dict(self):
+        return {"tokens": np.array([self.tokens])}
+
+    def load_state_dict(self, arrays):
+        self.tokens = int(arrays["tokens"][0])
+"""
+
+
+def test_code_without_a_fingerprint_gets_no_weights_from_an_earlier_run(small, memory_file):
+    model, values = memory_file(), []
+    write("mine.py", Path("mine.py").read_text("utf-8") + TRAINED)
+    for tokens in "14":
+        write("hidden", tokens)
+        values.append(kbench.run(small, model, tasks="N2*", output=tokens)["metrics"][0]["value"])
+    assert values[0] < values[1] == 1
+
+
+@pytest.mark.real
+def test_two_checkpoints_each_run_from_its_own_folder_get_their_own_scores(root, monkeypatch):
+    from safetensors.numpy import load_file, save_file
+
+    items, summaries = Path("items.jsonl").resolve(), []
+    for parent, sign in (("a", 1), ("b", -1)):
+        folder = shutil.copytree(root / "tests/stored/inputs/causal", items.parent / parent / "final")
+        weights = load_file(file := folder / "model.safetensors")
+        save_file({name: sign * array for name, array in weights.items()}, file, {"format": "pt"})
+        monkeypatch.chdir(folder)
+        summaries.append(kbench.run(items, "hf:./", limit=2))
+        assert kbench.run(items, "hf:.", limit=2)["provenance"] == summaries[-1]["provenance"]
+    assert summaries[0]["model"]["fingerprint"] != summaries[1]["model"]["fingerprint"]
+    assert (summaries[1]["model"]["id"], summaries[1]["usage"]["cache_hits"]) == ("hf:final", 0)

@@ -127,7 +127,15 @@ class ModelPlugin(distributed.WorkerPlugin):  # type: ignore[misc]  # Dask is no
                         "file that it reads differ there."
                     )
                 self.opened = replace(worker, recipe=recipe, client=client)
-            return self.opened(batch)
+            try:
+                return self.opened(batch)
+            except AssertionError as error:
+                if "daemonic" not in str(error):
+                    raise
+                raise KbenchError(
+                    "The model starts processes, which a Dask worker may not. Give its DataLoader "
+                    "num_workers=0, or start the workers with DASK_DISTRIBUTED__WORKER__DAEMON=False."
+                ) from None
 
 
 class Cluster:

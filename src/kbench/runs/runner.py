@@ -84,6 +84,11 @@ class Execution:
         if self.workers and self.scheduler:
             raise KbenchError("Give --workers or --scheduler, not both: a cluster has its own workers.")
 
+    def shares(self, recipe: Recipe, client: Client) -> bool:
+        """Whether earlier runs may serve this model. kbench cannot know all that a user's own code reads."""
+        own_code = recipe.code or recipe.kind == "live"
+        return bool(self.cache) and (self.trust_cache or not own_code or own_fingerprint(client) is not None)
+
     def worker(
         self,
         recipe: Recipe,
@@ -94,12 +99,11 @@ class Execution:
     ) -> Worker:
         """A worker for these jobs, which has yet to build its own model.
 
-        kbench cannot know all that a user's code reads. Unless it gives a fingerprint, its answers are
-        kept only in `own_cache`, which serves one run.
+        Answers that are not shared are kept in `own_cache`, which serves one run.
         """
         key, own = cache_key(recipe, client, record) if self.cache else None, own_fingerprint(client)
         folder = self.cache if isinstance(self.cache, Path) else None
-        if own is None and not self.trust_cache:
+        if not self.shares(recipe, client):
             key, folder = key if own_cache else None, own_cache
         curriculum = jobs if recipe.suite.lifetime(client) == "curriculum" else ()
         return Worker(recipe, key, folder, curriculum, own_fingerprint=own)
@@ -186,9 +190,9 @@ class Runner:
         name = f"{slug}-{canonical_sha256(self.identity)[:8]}"
         self.folder = RunFolder(output or root / self.protocol.id / name)
         cache = execution.cache if isinstance(execution.cache, Path) else cache_home()
-        jobs = [*map(self._job, self.tasks)]
+        jobs, shared = [*map(self._job, self.tasks)], execution.shares(self.recipe, self.client)
         self.training = Training(
-            self.recipe, self.client, self.record, jobs, self.folder, cache if execution.cache else None
+            self.recipe, self.client, self.record, jobs, self.folder, cache if shared else None
         )
 
     @without_exit()
