@@ -129,3 +129,16 @@ def test_the_script_is_the_command(root, compare, summary, reference):
     )
     assert done.returncode == 1
     assert json.loads(done.stdout) == json.loads(compare(*flags[:3], "--json", status=1).stdout)
+
+
+@pytest.mark.parametrize("flags", [[], ["--against", "exact"]])
+def test_a_summary_whose_n_was_edited_cannot_be_compared(compare, summary, edit, flags):
+    edit(summary, lambda s: last(s).update(n=10))
+    assert "recall_token of N32_L4_V16 has n = 10" in compare(summary, *flags, status=2).stderr
+
+
+def test_a_grid_and_the_failures_are_printed_and_every_row_on_request(compare, summary, edit):
+    edit(summary, lambda s: last(s).update(value=1.0))
+    brief, full = (compare(summary, *flags, status=1).stdout for flags in ([], ["--all"]))
+    assert (brief.count("pass "), brief.count("OUTSIDE"), brief.count("[0.")) == (15, 2, 1)
+    assert (full.count("pass "), full.count("OUTSIDE"), full.count("[0.")) == (15, 1, 16)

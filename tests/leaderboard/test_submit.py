@@ -3,6 +3,7 @@ import json
 import re
 import shlex
 import shutil
+from pathlib import Path
 
 import pytest
 import yaml
@@ -10,7 +11,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kbench.core import shipped
+from kbench.core.files import file_sha256
+from kbench.core.protocol import load_protocol
 from kbench.leaderboard import submit as submitting
+from kbench.leaderboard.entry import seal_of
 from kbench.leaderboard.scrubbing import public_text
 
 
@@ -225,3 +229,87 @@ def test_following_contributing_takes_a_users_memory_to_the_page(cli, root, tmp_
     page = (tmp_path / "site" / "keyed-v1.html").read_text(encoding="utf-8")
     assert "self-reported" in page
     assert "kbench run --protocol keyed-v1 --model examples/keyed_memory.py:Prefix -O tokens=4" in page
+
+
+@pytest.mark.parametrize("name", ["outcomes.parquet", "entry.json", "protocol.json"])
+def test_a_first_submit_that_cannot_write_leaves_nothing(cli, runs, monkeypatch, name):
+    def write_bytes(path, content):
+        raise OSError(28, "No space left on device")
+
+    def write_atomic(path, content, real=submitting.write_atomic):
+        with monkeypatch.context() as full:
+            if path.name == name:
+                full.setattr(Path, "write_bytes", write_bytes)
+            real(path, content)
+
+    monkeypatch.setattr(submitting, "write_atomic", write_atomic)
+    flags = ("--name", "first", "--reference", "new/boards", "--workers", 1)
+    assert "No space left" in cli("submit", runs / "bloom", *flags, status=2).stderr
+    assert not Path("new").exists()
+
+
+@pytest.mark.parametrize("verb", [["verify"], ["audit"], ["compare"], ["submit", "--name", "again"]])
+@pytest.mark.parametrize("file", ["", "entry.json"])
+def test_an_entry_in_place_of_a_run_is_called_an_entry(cli, board, verb, file):
+    assert "a leaderboard entry" in cli(*verb, board / "window" / file, status=2).stderr
+
+
+@pytest.mark.parametrize("inside", ["", "src/kbench"])
+def test_a_second_clone_gets_its_own_tables(cli, reference, tmp_path, monkeypatch, inside):
+    monkeypatch.setattr(shipped, "REFERENCE", tmp_path / "installed")
+    for name in ("benchmarks", "src/kbench", "installed"):
+        (tmp_path / name).mkdir(parents=True)
+    (reference / "README.md").unlink()
+    monkeypatch.chdir(tmp_path / inside)
+    cli("leaderboard", "build", "--no-site")
+    assert (reference / "README.md").is_file() and not list((tmp_path / "installed").iterdir())
+
+
+@pytest.fixture(scope="module")
+def oracle(cli, tmp_path_factory):
+    folder, first = (
+        tmp_path_factory.mktemp("oracle"),
+        next(iter(load_protocol("mrcr-synth-v1").tasks.values())),
+    )
+    changes = (
+        "--set",
+        "name=short",
+        "--set",
+        "tracks={}",
+        "--set",
+        f"tasks={json.dumps([{**first, 'transcripts': 1}])}",
+    )
+    cli("protocol", "freeze", "mrcr-synth-v1", *changes, "--output", folder / "short.json")
+    cli(
+        "run",
+        "--protocol",
+        folder / "short.json",
+        "--model",
+        "oracle",
+        "--workers",
+        1,
+        "--output",
+        folder / "run",
+    )
+    return folder / "run"
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"disclosures": {"tools": False}}, 'but oracle has {"tools": true}'),
+        ({"id": "oracle(size=7)"}, "its spec and options give 'oracle'"),
+        ({"kind": "backend"}, "but oracle is a built-in"),
+    ],
+)
+def test_a_built_ins_id_and_disclosures_follow_from_its_spec(cli, root, oracle, edit, change, cause):
+    run = shutil.copytree(oracle, Path("run"))
+    before = file_sha256(run / "summary.json")
+    edit(run / "summary.json", lambda summary: summary["model"].update(change))
+    sums = (run / "SHA256SUMS").read_text(encoding="utf-8").replace(before, file_sha256(run / "summary.json"))
+    (run / "SHA256SUMS").write_text(sums, encoding="utf-8")
+    assert cause in cli("verify", run, status=1).stdout
+    assert cause in cli("submit", run, "--model-card", status=1).stdout
+    entry = shutil.copytree(root / "reference/mrcr-synth-v1/oracle", Path("boards/mrcr-synth-v1/oracle"))
+    edit(entry / "entry.json", lambda e: (e["summary"]["model"].update(change), e.update(seal=seal_of(e))))
+    assert cause in cli("leaderboard", "check", "--reference", "boards", status=1).stdout

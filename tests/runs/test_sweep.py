@@ -161,3 +161,54 @@ def test_a_secret_stays_out_of_all_that_is_written(cli):
     result = cli("sweep", *FLIP, "--model", "m.py:M", "-O", "api_key=hunter2,hunter3", "--output", "out")
     assert "hunter" not in result.output
     assert not [path for path in Path("out").rglob("*") if path.is_file() and b"hunter" in path.read_bytes()]
+
+
+def test_a_sweep_over_edited_items_gives_new_numbers(cli, drawn):
+    def accuracies(gold):
+        row = {"context_options": ["a b a", "c d c"], "continuation": "b", "gold": gold}
+        rows = (
+            {**row, "context_options": [f"{text} {i} {text}" for text in row["context_options"]]}
+            for i in range(6)
+        )
+        Path("items.jsonl").write_text("".join(f"{json.dumps(row)}\n" for row in rows), encoding="utf-8")
+        points = sweep(cli, "--protocol", "items.jsonl", "--set", "tasks.0.shots=1,2")
+        return [point["metrics"][0]["value"] for point in points]
+
+    first = accuracies(0)
+    assert 0.5 not in first and accuracies(1) == pytest.approx([1 - value for value in first])
+    assert accuracies(0) == first
+
+
+@pytest.mark.parametrize(
+    ("fault", "cause"),
+    [("self.score = lambda *_: keys[:, 0] * np.nan", "finite"), ("1 / 0", "ZeroDivisionError")],
+)
+def test_a_point_that_fails_is_shown_as_failed_and_the_rest_run(cli, small, memory_file, drawn, fault, cause):
+    model = ("--model", memory_file(f"if self.tokens == 2: {fault}"), "-O", "tokens=1,2,3")
+    printed = cli("sweep", "--protocol", small, "--task", "N2*", *model, "--output", "out", status=2)
+    assert "1 of 3 points failed" in printed.stderr and "FAILED" in printed.stdout
+    document = json.loads(Path("out/sweep.json").read_text(encoding="utf-8"))
+    assert [point["options"] for point in document["points"]] == [{"tokens": 1}, {"tokens": 3}]
+    [failed] = document["failed"]
+    assert failed["options"] == {"tokens": 2} and cause in failed["cause"] == drawn["failed"].rows[0][1]
+    assert drawn["sweep"].rows[-1][1:4] == [2, "", "FAILED"] and "tokens=2" in drawn["sweep-acc9"].caption
+
+
+def test_a_sweep_whose_every_point_fails_still_says_why(cli, small, memory_file):
+    cli("sweep", "--protocol", small, "--model", memory_file("1 / 0"), "--output", "out", status=2)
+    assert "ZeroDivisionError" in Path("out/sweep.html").read_text(encoding="utf-8")
+
+
+@pytest.mark.parametrize("verb", ["sweep", "report"])
+def test_every_export_names_the_deviations(cli, small, verb):
+    flags = ("--protocol", small, "--model", "bloom", "--task", "N2*", "--split", "validation", "--limit", 30)
+    if verb == "sweep":
+        assert "limit=30, split=validation" in cli("sweep", *flags, "--workers", 1, "--output", ".").stdout
+    else:
+        cli("run", *flags, "--workers", 1, "--output", "run")
+        cli("report", "run", "--output", "report.html")
+    files = [
+        file for file in Path(f"{verb}-files").iterdir() if file.suffix != ".pdf"
+    ]  # Drawn as the SVG is.
+    assert {file.suffix for file in files} == {".csv", ".md", ".tex", ".svg"}
+    assert [file.name for file in files if "split=validation" not in file.read_text(encoding="utf-8")] == []

@@ -31,6 +31,8 @@ class Panel:
     log_x: bool = False
     fraction: bool = True  # The values run from 0 to 1.
     levels: Mapping[str, float] = field(default_factory=dict)  # Labelled lines, such as chance.
+    limits: Sequence[Series] = ()  # Labelled curves over numbers that no result can pass, such as a ceiling.
+    log_y: bool = False
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 from kbench.core.figures import Point
 
+LAST = (-1, 0.0)  # The rank key of a figure below its grid, or of none at all.
 _STEPS = 64  # Between two grid points, to find where the edge of a band crosses.
 _NEAR = 2  # A point this many half-intervals from the level could truly lie on either side of it.
 
@@ -38,7 +39,7 @@ class Headline:
         """Larger for the better. Of curves that never drop, the one that ends highest is best."""
         if self.censored == "above":
             return 1, self.edge.value if self.edge else self.value
-        return (-1, 0.0) if self.censored else (0, self.value)
+        return LAST if self.censored else (0, self.value)
 
     def beats(self, other: "Headline") -> bool:
         """Whether it is better by more than chance: the two intervals lie apart."""

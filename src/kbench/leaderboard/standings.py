@@ -7,7 +7,7 @@ import string
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from kbench.core.headline import Headline, Placement
+from kbench.core.headline import LAST, Headline, Placement
 from kbench.core.protocol import Protocol
 from kbench.core.summary import Result
 from kbench.leaderboard.entry import same_data
@@ -104,7 +104,7 @@ def _ranking(track: str, division: str, rows: Sequence[Ranked]) -> Ranking:
     names = [name for name, headline in figures.items() if headline.ranks]
 
     def key(row: Ranked) -> list[tuple[float, ...]]:
-        return [row.headlines[name].rank_key if name in row.headlines else () for name in names]
+        return [row.headlines[name].rank_key if name in row.headlines else LAST for name in names]
 
     rows = sorted(rows, key=lambda row: (row.placement.ranked, key(row)), reverse=True)
     ranked = [row for row in rows if row.placement.ranked]

@@ -16,7 +16,7 @@ from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.markers import MarkerStyle
-from matplotlib.ticker import FuncFormatter, MaxNLocator, NullLocator
+from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
 
 from kbench.core.figures import Panel, Point, Series
 from kbench.pages.tables import clean
@@ -170,12 +170,16 @@ def draw_panel(axes: Axes, plot: Plot, width: float, palette: Palette, variants:
         for artist in _draw_series(axes, panel.kind, xs, points, style, variant, step, count):
             artist.set_gid(f"{SERIES_ID}{style.number}")
         curves.append(_covered_by(panel.kind, xs, points, panel.log_x and not place and xs[0] > 0))
+    for limit in panel.limits:
+        _draw_limit(axes, limit)
     _x_axis(axes, plot, width)
     if panel.fraction:
         axes.set_ylim(-0.03, 1.03)
         axes.set_yticks([0, 0.25, 0.5, 0.75, 1], ["0", "0.25", "0.5", "0.75", "1"])
     else:
-        axes.yaxis.set_major_locator(MaxNLocator(5))
+        if panel.log_y:
+            axes.set_yscale("log", base=2)
+        axes.yaxis.set_major_locator(LogLocator(2, numticks=7) if panel.log_y else MaxNLocator(5))
         axes.yaxis.set_major_formatter(FuncFormatter(lambda y, _: _short(y)))
     _draw_levels(axes, panel.levels, curves, width)
     axes.grid(axis="y", color="#e6e6e6", linewidth=0.5)
@@ -186,6 +190,26 @@ def draw_panel(axes: Axes, plot: Plot, width: float, palette: Palette, variants:
     axes.set_ylabel(clean(panel.y_label))
     axes.xaxis.set_label_coords(0.5, -(0.22 + plot.slant(width)) / HEIGHT)
     axes.yaxis.set_label_coords(-0.35 / width, 0.5)
+
+
+def _draw_limit(axes: Axes, limit: Series) -> None:
+    """Its label stands on the side that no result can reach: above it, and away from the slope."""
+    xs, ys = [float(point.x) for point in limit.points], [point.value for point in limit.points]
+    axes.plot(xs, ys, color=GREY, lw=1.0, ls=(0, (3, 1.5)), zorder=1.8)
+    falls = ys[-1] < ys[0]
+    sloping = [i for i, y in enumerate(ys) if y < max(ys)] or [0]
+    i = sloping[0] if falls else sloping[len(sloping) // 2]
+    side, shift = ("left", 3) if falls and i < len(xs) - 2 else ("right", -2)
+    place: Any = {"xytext": (shift, 2), "textcoords": "offset points", "ha": side, "va": "bottom"}
+    if falls and side == "right":  # No room to its right: it stands at the panel's edge.
+        place["xytext"] = (6, 4)
+    axes.annotate(
+        clean(limit.label),
+        (xs[-1] if falls and side == "right" else xs[i], ys[i]),
+        size=6,
+        color=GREY,
+        **place,
+    )
 
 
 def _draw_series(
@@ -241,7 +265,7 @@ def _x_axis(axes: Axes, plot: Plot, width: float) -> None:
             for i in range(1, len(plot.ticks), 2):
                 axes.axvspan(i - 0.5, i + 0.5, color="#f3f4f6", linewidth=0, zorder=0)
         return
-    xs = sorted({float(point.x) for series in plot.series for point in series.points})
+    xs = sorted({float(point.x) for series in (*plot.series, *plot.panel.limits) for point in series.points})
     room = int(width / 0.3)
     if plot.panel.log_x and xs and xs[0] > 0:
         axes.set_xscale("log", base=2)

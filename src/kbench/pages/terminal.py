@@ -21,6 +21,12 @@ from kbench.models.spec import backend_defaults
 from kbench.suites.base import headlines_of, placement_of, suite_of
 
 _UNBOUNDED = 10_000
+_OUTCOMES = {
+    "refused": "refused",
+    "filtered": "filtered",
+    "length_limited": "out of budget",
+    "empty": "empty",
+}
 _MOST_INTERVALS = 3  # Side by side. A wider grid would not fit a screen with them.
 
 
@@ -123,6 +129,8 @@ def print_run(result: Result, every_row: bool) -> None:
 def _usage(summary: Summary) -> Iterator[str]:
     usage = dict(summary.usage)
     hits, misses = usage.pop("cache_hits", 0), usage.pop("cache_misses", 0)
+    if counts := [f"{count:,} {words}" for name, words in _OUTCOMES.items() if (count := usage.pop(name, 0))]:
+        yield f"Among the scored answers: {', '.join(counts)}."
     if hits or misses:
         yield f"Cache: {hits:,} of {counted(hits + misses, 'answer')} came from the cache."
     if usage:

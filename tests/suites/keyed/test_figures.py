@@ -6,7 +6,7 @@ import kbench
 from kbench.core.figures import Point
 from kbench.core.protocol import load_protocol
 from kbench.core.summary import Result, parse_summary
-from kbench.suites.keyed.figures import capacity, exhibits
+from kbench.suites.keyed.figures import bracket, exhibits
 
 
 @pytest.fixture(scope="module")
@@ -27,9 +27,10 @@ def by_name(results):
 
 def test_every_panel_has_chance_and_every_point_an_interval(results):
     *charts, _, _ = got = list(exhibits(results))
-    names = "over-n over-l edits-and-other-keys by-num-changed by-age against-state-bits capacity state-bits"
+    names = "capacity-against-bits over-n over-l edits-and-other-keys by-num-changed by-age "
+    names += "against-state-bits capacity state-bits"
     assert [exhibit.name for exhibit in got] == names.split()
-    for panel in (panel for chart in charts for panel in chart.panels):
+    for panel in (panel for chart in charts[1:] for panel in chart.panels):
         assert "chance" in panel.levels or panel.y_label == "recall_exact"
         assert all(p.interval[0] <= p.value <= p.interval[1] for s in panel.series for p in s.points)
 
@@ -67,13 +68,13 @@ def test_the_capacity_table_brackets_a_window_of_eleven_pairs(results):
     ],
 )
 def test_capacity_is_the_bracket_of_the_first_drop(values, expected):
-    assert capacity([Point(2**i, v, (v - 0.01, v + 0.01)) for i, v in enumerate(values)], 0.5) == expected
+    assert bracket([Point(2**i, v, (v - 0.01, v + 0.01)) for i, v in enumerate(values)], 0.5) == expected
 
 
 def test_a_published_entry_with_one_task_and_no_details_has_the_figures_it_can(results):
     summary = results[1].summary
     bare = replace(results[1], summary=replace(summary, metrics=summary.metrics[:1], details={}))
-    assert list(by_name([bare])) == ["over-n", "capacity", "state-bits"]
+    assert list(by_name([bare])) == ["over-n", "state-bits"]
     assert not by_name([])
 
 
@@ -81,3 +82,22 @@ def test_edited_details_are_named(results):
     summary = replace(results[0].summary, details={"N16_L8_V16": {"acc9_by_age": [{"from": 0}]}})
     with pytest.raises(kbench.KbenchError, match=r"window: details\.N16_L8_V16\.acc9_by_age"):
         by_name([replace(results[0], summary=summary)])
+
+
+def test_one_point_on_a_sweep_gives_no_capacity(results):
+    summary = results[0].summary
+    items = replace(summary, metrics=tuple(metric for metric in summary.metrics if "_L8_" in metric.task))
+    shown = by_name([replace(results[0], summary=items), results[1]])
+    over = [row[:2] for row in shown["capacity"].rows]
+    assert over == [["window", "N at L = 8"], ["checksum", "N at L = 8"], ["checksum", "L at N = 16"]]
+
+
+def test_the_ceiling_lies_above_every_recall_curve_and_capacity(results):
+    shown = by_name([results[0]])
+    for panel in shown["over-n"].panels[1:]:
+        [ceiling], [window] = panel.limits, panel.series
+        assert ceiling.label == "480 bits" and ceiling.points[-1].value < 0.6
+        assert all(top.value >= own.value for top, own in zip(ceiling.points, window.points, strict=True))
+    recall = shown["capacity-against-bits"].panels[0]
+    [point], [ceiling] = recall.series[0].points, recall.limits
+    assert point.x == 480 and point.value < max(top.value for top in ceiling.points if top.x <= 480)

@@ -232,12 +232,8 @@ class Bloom:
 
     def _places(self, keys: np.ndarray, sequences: np.ndarray) -> np.ndarray:
         """int64[..., hashes]."""
-        length = sequences.shape[-1]
-        padded = np.zeros((*keys.shape, length + -length % 8), np.uint8)
-        padded[..., :length] = sequences
-        words = padded.view("<u8")
-        digest = _mix(words + _mix(_steps(words.shape[-1]))).sum(-1) + keys * _GOLDEN
-        draws = _mix(_mix(digest)[..., None] + _steps(self._count))
+        digest = sequence_hashes(sequences) + keys * _GOLDEN
+        draws = mix(mix(digest)[..., None] + steps(self._count))
         return np.asarray(((draws >> 32) * self.bits >> 32).view(np.int64))
 
 
@@ -248,11 +244,20 @@ def _checksums(sequences: np.ndarray, count: int) -> np.ndarray:
     return np.asarray(np.stack([np.einsum("...l,l->...", sequences, row) for row in weights], -1) & 15)
 
 
-def _steps(count: int) -> np.ndarray:
+def sequence_hashes(sequences: np.ndarray) -> np.ndarray:
+    """uint64[...], from uint8[..., L]."""
+    length = sequences.shape[-1]
+    padded = np.zeros((*sequences.shape[:-1], length + -length % 8), np.uint8)
+    padded[..., :length] = sequences
+    words = padded.view("<u8")
+    return np.asarray(mix(words + mix(steps(words.shape[-1]))).sum(-1))
+
+
+def steps(count: int) -> np.ndarray:
     return np.arange(1, count + 1, dtype=np.uint64) * _GOLDEN
 
 
-def _mix(words: np.ndarray) -> np.ndarray:
+def mix(words: np.ndarray) -> np.ndarray:
     """The output function of SplitMix64."""
     words = (words ^ words >> 30) * np.uint64(0xBF58476D1CE4E5B9)
     words = (words ^ words >> 27) * np.uint64(0x94D049BB133111EB)

@@ -3,76 +3,31 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import pairwise
-from typing import Any, Literal
+from typing import Any
 
 from kbench.core.documents import FRACTION, INTERVAL, between, check_schema
 from kbench.core.figures import Chart, Exhibit, Panel, Point, Series, Table
+from kbench.core.headline import crossing
 from kbench.core.summary import Result
+from kbench.suites.keyed import limits
+from kbench.suites.keyed.capacity import (
+    CAPACITIES,
+    LEVEL,
+    Sweep,
+    budget_of,
+    capacity,
+    division_name,
+    largest_state,
+    sweeps,
+    tasks_of,
+    tracks_of,
+)
 from kbench.suites.keyed.protocol import NEGATIVES, Shape
 
-
-@dataclass(frozen=True)
-class Sweep:
-    """Tasks that differ only in N, or only in L, in rising order."""
-
-    axis: Literal["N", "L"]
-    shapes: tuple[Shape, ...]
-
-    @property
-    def fixed(self) -> str:
-        return f"L = {self.shapes[0].length}" if self.axis == "N" else f"N = {self.shapes[0].n_items}"
-
-    def nearest(self, n_items: int) -> Shape:
-        return min(self.shapes, key=lambda shape: abs(math.log(shape.n_items / n_items)))
-
-    def curve(self, result: Result, metric: str) -> list[Point]:
-        tasks, metrics = tasks_of(result), result.summary.by_key
-        return [
-            metrics[tasks[shape], metric].point(shape.n_items if self.axis == "N" else shape.length)
-            for shape in self.shapes
-            if (tasks.get(shape, ""), metric) in metrics
-        ]
-
-
-def tasks_of(result: Result) -> dict[Shape, str]:
-    """The tasks that were run, by shape, since a variant may name them as it likes."""
-    return {Shape.of(result.protocol, task): task for task in result.summary.tasks}
-
-
-def sweeps(shapes: Iterable[Shape]) -> list[Sweep]:
-    """Every sweep of two tasks or more, over N first and the longest first. A lone task is a sweep of N."""
-    groups: dict[tuple[Literal["N", "L"], int, int, int], list[Shape]] = defaultdict(list)
-    for shape in sorted(set(shapes), key=lambda s: (s.n_items, s.length, s.vocabulary, s.key_space)):
-        groups["N", shape.length, shape.vocabulary, shape.key_space].append(shape)
-        groups["L", shape.n_items, shape.vocabulary, shape.key_space].append(shape)
-    swept = {shape for group in groups.values() if len(group) > 1 for shape in group}
-    every = [
-        Sweep(axis, tuple(group))
-        for (axis, *_), group in groups.items()
-        if len(group) > 1 or (axis == "N" and group[0] not in swept)
-    ]
-    return sorted(every, key=lambda sweep: (sweep.axis == "L", -len(sweep.shapes)))
-
-
-def capacity(curve: Sequence[Point], level: float) -> str:
-    """The grid points between which the curve first drops below the level."""
-    if not curve:
-        return "–"
-    drop = next((i for i, point in enumerate(curve) if point.value < level), None)
-    if drop is None:
-        bracket, marks = f"≥ {curve[-1].x}", ["never drops"]
-    else:
-        bracket, marks = f"{curve[drop - 1].x} to {curve[drop].x}" if drop else f"< {curve[0].x}", []
-    returns = drop is not None and any(point.value >= level for point in curve[drop:])
-    # A flat curve wobbles, so a rise counts only where the intervals are apart.
-    rises = any(a.interval and b.interval and b.interval[0] > a.interval[1] for a, b in pairwise(curve))
-    marks += ["not monotone"] if returns or rises else []
-    return f"{bracket} ({', '.join(marks)})" if marks else bracket
-
-
 MAX_SWEEPS_DRAWN = 12
+MAX_CURVES = 12  # With more results, each budget gets a figure of its own.
 CLOSE_UPS = (16, 64, 256)  # The breakdowns show the tasks whose N is nearest to these.
 _AXES = {"N": "Pairs stored, N", "L": "Sequence length, L"}
 _ONE_OF_NINE = {"chance": 1 / (1 + NEGATIVES)}
@@ -92,7 +47,6 @@ _BINS = {
     "items": {"type": "object", "properties": _BIN, "required": [*_BIN]},
 }
 _DETAILS = {
-    "state_bits": {**_COUNT, "type": ["integer", "null"]},
     "pairwise_edit_by_num_changed": _BINS,
     "acc9_by_age": _BINS,
 }
@@ -103,7 +57,8 @@ def exhibits(results: Sequence[Result]) -> Iterator[Exhibit]:
         return
     drawn = every[:MAX_SWEEPS_DRAWN]
     shapes = list(dict.fromkeys(every[0].nearest(n_items) for n_items in CLOSE_UPS))
-    charts = [_decay(results, sweep, i, drawn) for i, sweep in enumerate(drawn)]
+    charts = [_against_bits(results)]
+    charts += [chart for i, sweep in enumerate(drawn) for chart in _decays(results, sweep, i, drawn)]
     charts += [
         _kinds(results, drawn),
         _changed(results, shapes),
@@ -113,24 +68,98 @@ def exhibits(results: Sequence[Result]) -> Iterator[Exhibit]:
     for chart in charts:
         if panels := [panel for panel in chart.panels if panel.series]:
             yield replace(chart, panels=panels)
-    yield _capacities(results, every)
+    if (table := _capacities(results, every)).rows:
+        yield table
     yield _sizes(results, shapes)
 
 
-def _decay(results: Sequence[Result], sweep: Sweep, place: int, drawn: Sequence[Sweep]) -> Chart:
+def _against_bits(results: Sequence[Result]) -> Chart:
+    members: dict[Sweep, list[tuple[Result, int]]] = defaultdict(list)
+    for result in sorted(results, key=lambda result: not result.state_checked):
+        for sweep in dict.fromkeys(tracks_of(result).values()):
+            if bits := largest_state(result, sweep):
+                members[sweep].append((result, bits))
+    panels = []
+    for sweep, sized in list(members.items())[:MAX_SWEEPS_DRAWN]:
+        for metric, (_, title) in CAPACITIES.items():
+            series = []
+            for result, bits in sized:
+                if (own := capacity(result, "", sweep, metric)) and own.censored != "below":
+                    assert own.interval and own.grid
+                    ends = max(own.interval[0], own.grid[0]), min(own.interval[1], own.grid[1])
+                    variant = f"size {_trust(result)}" + (", never drops" if own.censored else "")
+                    series.append(Series(result.label, [Point(bits, own.value, ends)], variant))
+            series.sort(key=lambda one: one.variant)
+            limit = _capacity_ceiling(sweep, [bits for _, bits in sized]) if metric == "recall_exact" else []
+            heading, axis = f"{title}, {sweep.fixed}", _AXES[sweep.axis]
+            panels.append(
+                Panel(heading, "State, bits", axis, series, "dots", True, False, limits=limit, log_y=True)
+            )
+    caption = (
+        "Capacity against the largest state on the track. No memory can lie above the ceiling, and none "
+        "can show more than the track's last point. Capacities below its first point, and states of no bits "
+        "or of unknown size, are left out. Bars are 95% intervals."
+    )
+    return Chart("capacity-against-bits", "Capacity against state size", caption, panels)
+
+
+def _capacity_ceiling(sweep: Sweep, sizes: Sequence[int]) -> list[Series]:
+    points = []
+    for half_powers in range(2 * min(sizes).bit_length() - 4, 2 * max(sizes).bit_length() + 1):
+        [curve] = _ceilings(sweep, "recall_exact", [bits := round(2 ** (half_powers / 2))])
+        if (best := crossing("", "", "", curve.points, LEVEL)).censored != "below":
+            points.append(Point(bits, best.value))
+    return [Series("ceiling", points)] if points else []
+
+
+def _ceilings(sweep: Sweep, metric: str, sizes: Iterable[int]) -> list[Series]:
+    return [
+        Series(f"{bits:,} bits", [Point(sweep.x(s), limits.ceiling(s, metric, bits)) for s in sweep.shapes])
+        for bits in sizes
+    ]
+
+
+def _decays(results: Sequence[Result], sweep: Sweep, place: int, drawn: Sequence[Sweep]) -> Iterator[Chart]:
     earlier = sum(other.axis == sweep.axis for other in drawn[:place])
+    name = f"over-{sweep.axis.lower()}" + (f"-{earlier + 1}" if earlier else "")
+    title = f"Recognition and recall over {sweep.axis}, at {sweep.fixed}"
+    groups: dict[float, list[Result]] = defaultdict(list)
+    for result in results:
+        # One task that another track shares does not make a curve.
+        if len(tasks_of(result).keys() & set(sweep.shapes)) >= min(2, len(sweep.shapes)):
+            groups[budget_of(largest_state(result, sweep))].append(result)
+    sizes = {
+        budget: max(largest_state(result, sweep) or 0 for result in group)
+        for budget, group in sorted(groups.items())
+    }
+    if sum(map(len, groups.values())) <= MAX_CURVES:
+        members = {result.label for group in groups.values() for result in group}
+        yield _decay(name, title, [r for r in results if r.label in members], sweep, [*sizes.values()])
+        return
+    for budget, size in sizes.items():
+        stem = f"{name}-{'unbounded' if budget == math.inf else budget}"
+        yield _decay(stem, f"{title}: {division_name(budget)}", groups[budget], sweep, [size])
+
+
+def _decay(name: str, title: str, results: Sequence[Result], sweep: Sweep, sizes: Sequence[int]) -> Chart:
+    def recall(metric: str, heading: str, levels: Mapping[str, float]) -> Panel:
+        ceilings = _ceilings(sweep, metric, filter(None, sizes)) if len(sweep.shapes) > 1 else []
+        binding = [curve for curve in ceilings if curve.points[-1].value < 1]
+        return replace(_along(results, sweep, metric, heading, levels), limits=binding)
+
     guess = 1 / sweep.shapes[0].vocabulary
     # Over L the chance of a whole sequence is no one level.
     whole = {"chance": guess ** sweep.shapes[0].length} if sweep.axis == "N" else {}
     return Chart(
-        f"over-{sweep.axis.lower()}" + (f"-{earlier + 1}" if earlier else ""),
-        f"Recognition and recall over {sweep.axis}, at {sweep.fixed}",
+        name,
+        title,
         "Recognition picks the stored sequence from nine candidates; recall produces it from the key alone. "
-        f"A memory without recall is missing from those panels. {_BANDS}",
+        "A memory without recall is missing from those panels. A dashed grey line is the ceiling for a state "
+        f"of that many bits. {_BANDS}",
         [
             _along(results, sweep, "acc9", "Recognition", _ONE_OF_NINE),
-            _along(results, sweep, "recall_exact", "Recall of the whole sequence", whole),
-            _along(results, sweep, "recall_token", "Recall of tokens", {"chance": guess}),
+            recall("recall_exact", "Recall of the whole sequence", whole),
+            recall("recall_token", "Recall of tokens", {"chance": guess}),
         ],
     )
 
@@ -179,7 +208,7 @@ def _bits(results: Sequence[Result], shapes: Sequence[Shape]) -> Chart:
         series = [
             Series(result.label, [metric.point(bits)], f"size {_trust(result)}")
             for result in results
-            if (bits := _detail(result, shape, "state_bits"))
+            if (bits := limits.state_bits(result, tasks_of(result).get(shape, "")))
             and (metric := result.summary.by_key.get((tasks_of(result)[shape], "acc9")))
         ]
         panels.append(Panel(_title(shape), "State, bits", "acc9", series, "dots", True, levels=_ONE_OF_NINE))
@@ -196,23 +225,23 @@ def _capacities(results: Sequence[Result], every: Sequence[Sweep]) -> Table:
         [
             result.label,
             f"{sweep.axis} at {sweep.fixed}",
-            *(capacity(sweep.curve(result, m), p) for m, p in cells),
+            *(bracket(sweep.curve(result, m), p) for m, p in cells),
         ]
         for sweep in every
         for result in results
-        if not tasks_of(result).keys().isdisjoint(sweep.shapes)
+        if len(tasks_of(result).keys() & set(sweep.shapes)) > 1
     ]
     caption = (
         "The last N or L before the metric first drops below the level, and the grid point where it does. "
         "Not monotone: the curve regains the level, or rises between neighbours by more than their intervals."
     )
     columns = ["Model", "Over", *(f"{metric} ≥ {level:.0%}" for metric, level in cells)]
-    return Table("capacity", "Capacity", caption, columns, rows)
+    return Table("capacity", "Where each curve drops", caption, columns, rows)
 
 
 def _sizes(results: Sequence[Result], shapes: Sequence[Shape]) -> Table:
     def cell(result: Result, shape: Shape) -> int | str:
-        bits = _detail(result, shape, "state_bits")
+        bits = limits.state_bits(result, tasks_of(result).get(shape, ""))
         return bits if bits is not None else "unknown" if shape in tasks_of(result) else "–"
 
     rows = [[result.label, *(cell(result, shape) for shape in shapes), _trust(result)] for result in results]
@@ -249,3 +278,19 @@ def _title(shape: Shape) -> str:
 
 def _trust(result: Result) -> str:
     return "checked" if result.state_checked else "unchecked"
+
+
+def bracket(curve: Sequence[Point], level: float) -> str:
+    """The grid points between which the curve first drops below the level."""
+    if len(curve) < 2:
+        return "–"
+    drop = next((i for i, point in enumerate(curve) if point.value < level), None)
+    if drop is None:
+        text, marks = f"≥ {curve[-1].x}", ["never drops"]
+    else:
+        text, marks = f"{curve[drop - 1].x} to {curve[drop].x}" if drop else f"< {curve[0].x}", []
+    returns = drop is not None and any(point.value >= level for point in curve[drop:])
+    # A flat curve wobbles, so a rise counts only where the intervals are apart.
+    rises = any(a.interval and b.interval and b.interval[0] > a.interval[1] for a, b in pairwise(curve))
+    marks += ["not monotone"] if returns or rises else []
+    return f"{text} ({', '.join(marks)})" if marks else text

@@ -8,9 +8,10 @@ from pathlib import Path
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, cast
 
+from kbench.core.headline import Headline, Placement
 from kbench.core.suite import Check, Job, Lifetime, Plan, Scores, Unit
-from kbench.suites.base import Audits, Client, Copies, Exports, Illustrates, Suite, Trains
-from kbench.suites.keyed import baselines, dataset, model, tokens
+from kbench.suites.base import Audits, Bounds, Client, Copies, Exports, Headlines, Illustrates, Suite, Trains
+from kbench.suites.keyed import baselines, capacity, dataset, limits, model, retrieval, tokens
 from kbench.suites.keyed.protocol import (
     SETTINGS_SCHEMA,
     SPLITS,
@@ -35,7 +36,7 @@ if TYPE_CHECKING:
     from kbench.suites.keyed.training.network import Network
 
 
-class KeyedSuite(Suite, Trains, Audits, Exports, Illustrates):
+class KeyedSuite(Suite, Trains, Audits, Exports, Illustrates, Headlines, Bounds):
     settings_schema = SETTINGS_SCHEMA
     task_schema = TASK_SCHEMA
     metrics = ("acc9", "pairwise_edit", "pairwise_other", "pairwise_fresh", "recall_exact", "recall_token")
@@ -48,6 +49,7 @@ class KeyedSuite(Suite, Trains, Audits, Exports, Illustrates):
             "checksum": baselines.Checksum,
             "keyblind": baselines.Keyblind,
             "bloom": baselines.Bloom,
+            "retrieval": retrieval.Retrieval,
             "hebbian": baselines.Hebbian,
             "delta": baselines.Delta,
         }
@@ -132,6 +134,15 @@ class KeyedSuite(Suite, Trains, Audits, Exports, Illustrates):
         from kbench.suites.keyed import figures
 
         return figures.exhibits(results)
+
+    def headlines(self, result: Result) -> Iterable[Headline]:
+        return capacity.headlines(result)
+
+    def placement(self, result: Result, track: str) -> Placement:
+        return capacity.placement(result, track)
+
+    def impossible(self, result: Result) -> Iterable[Check]:
+        return limits.impossible(result)
 
     def controls(self, job: Job, copies: Copies) -> Iterable[Check]:
         from kbench.suites.keyed import controls
