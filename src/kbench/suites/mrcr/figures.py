@@ -42,11 +42,11 @@ def headlines(result: Result) -> Iterator[Headline]:
         curve = [_mean(length, points) for length, points in sorted(by_length.items())]
         if len(curve) > 1 and 0 not in by_length:  # A cumulative task, which starts at 0, has no one length.
             about = (
-                f"The tokens up to which strict stays at {LEVEL} or more, averaged over the track's needle "
-                "counts. A task stands at the top of its range."
+                f"Effective length is the tokens up to which strict stays at {LEVEL} or more, averaged over "
+                "the track's needle counts. A task stands at the top of its range."
             )
             yield crossing(track, "effective_length", "Effective length", curve, LEVEL, about)
-        mean, about = _mean(0, curve), "The mean of strict over the track's lengths and needle counts."
+        mean, about = _mean(0, curve), "Mean strict is over the track's lengths and needle counts."
         yield Headline(track, "mean_strict", "Mean strict", mean.value, mean.interval, about)
 
 
