@@ -7,12 +7,17 @@ import threading
 from pathlib import Path
 
 import pytest
-from asking import embed, generate
+from asking import JOB, embed, generate, score
 
 from kbench.core.errors import KbenchError
-from kbench.models.backends.openai import OpenAIModel, Server, score_of_row
+from kbench.core.suite import find_suite
+from kbench.models.backends.openai import Connection, OpenAIModel
 from kbench.models.cache import ModelCache
-from kbench.models.tokens import Row
+from kbench.models.client import Client
+from kbench.models.identity import identify
+from kbench.models.options import parse_options
+from kbench.models.replies import score_of_tokens
+from kbench.models.spec import recipe_for
 
 KEY = "local-key-0123456789"
 
@@ -77,7 +82,7 @@ def test_an_echo_that_is_one_token_short_is_refused(model, server):
 
 def test_a_prompt_sent_as_tokens_must_come_back_whole():
     def score(*values):
-        return score_of_row({"choices": [{"logprobs": {"token_logprobs": values}}]}, Row((5, 6, 7, 8), 2))
+        return score_of_tokens({"choices": [{"logprobs": {"token_logprobs": values}}]}, 4, 2)
 
     assert score(None, -1, -2, -4, -8) == score(None, -1, -2, -4) == -6
     assert score(None, -1, -2, -9999.0) == -math.inf
@@ -140,8 +145,20 @@ def test_retry_after_is_honoured_and_usage_is_recorded(model, server):
     }
 
 
-@pytest.mark.parametrize("fault", [(500, b"{}", {}), (200, b'{"cho', {"Content-Length": 99})])
-def test_a_passing_fault_is_retried(model, server, fault):
+@pytest.mark.parametrize(
+    "fault",
+    [
+        (500, b"{}", {}),
+        (200, b'{"cho', {"Content-Length": 99}),
+        (200, b'{"cho', {}),
+        {"error": {"code": 502, "message": "Provider returned error"}},
+        {"choices": [{"message": {"content": "hal"}, "error": {"code": 429, "message": "Slow down"}}]},
+        {"choices": [{"message": {"content": "hal"}, "finish_reason": "error"}]},
+        {"choices": []},
+    ],
+)
+def test_a_passing_fault_is_retried(model, server, fault, monkeypatch):
+    monkeypatch.setattr("kbench.models.server.FIRST_WAIT", 0)
     server.reply = in_turn(fault, server.chat("yes"))
     assert model(retries=1).generate(["p"], 5) == ["yes"]
 
@@ -176,8 +193,8 @@ def test_a_timeout_names_its_option(model, server):
 def test_null_and_length_limited_answers_are_kept_and_counted(model, server, caplog):
     replies = [(None, "length"), ("<think>hm", "length"), (None, "content_filter")]
     server.reply = in_turn(*(server.chat(*reply, completion_tokens=5) for reply in replies))
-    reasoner = model(concurrency=1, strip_reasoning=True)
-    assert reasoner.generate(["a", "b", "c"], 5) == ["", "<think>hm", ""]
+    reasoner = Client(model(concurrency=1, strip_reasoning=True))
+    assert reasoner.generate(JOB, ["a", "b", "c"], 5) == ["", "<think>hm", ""]
     assert [reasoner.usage[name] for name in ("length_limited", "empty", "refused")] == [2, 2, 1]
     assert caplog.text.count("larger -O max_tokens") == 1
 
@@ -186,6 +203,150 @@ def test_a_server_that_truncates_is_caught_by_its_count(model, server):
     server.reply = lambda _: server.chat("yes", prompt_tokens=2048)
     with pytest.raises(KbenchError, match="read 2,048 tokens of a prompt of 5,000 words"):
         model().generate(["word " * 5000], 5)
+
+
+@pytest.mark.parametrize(
+    ("reply", "text", "outcome"),
+    [
+        ({"choices": [{"finish_reason": "content_filter: PROHIBITED_CONTENT"}]}, "", "refused"),
+        ((400, {"error": {"code": "content_filter", "message": "Filtered"}}), "", "refused"),
+        (
+            (403, {"error": {"code": 403, "message": "Flagged", "metadata": {"reasons": ["x"]}}}),
+            "",
+            "refused",
+        ),
+        ({"choices": [{"message": {"refusal": "No."}, "finish_reason": "stop"}]}, "No.", "refused"),
+        (
+            (400, {"error": {"message": "Could not finish: max_tokens or model output limit was reached."}}),
+            "",
+            "length_limited",
+        ),
+        (
+            {
+                "choices": [{"message": {"content": "hal"}, "finish_reason": "length"}],
+                "usage": {"prompt_tokens": 4, "completion_tokens": 252},
+            },
+            "hal",
+            "length_limited",
+        ),
+    ],
+)
+def test_an_items_own_outcome_is_scored_cached_and_counted(model, server, reply, text, outcome):
+    server.reply = lambda _: server.raw(*reply) if isinstance(reply, tuple) else reply
+    for _ in range(2):
+        client = Client(model(retries=3), ModelCache(Path("cache"), "m"))
+        assert client.generate(JOB, ["p"], 256) == [text] and client.usage[outcome] == 1
+    assert len(server.requests) == 1
+
+
+def test_a_run_with_a_refusal_finishes_and_its_summary_counts_it_from_the_cache_too(
+    cli, server, root, summary_of
+):
+    filtered = {"choices": [{"finish_reason": "content_filter: PROHIBITED_CONTENT"}]}
+    server.reply = in_turn(filtered, *[server.chat("[]")] * 99)
+    flags = ["--model", "openai:m", "-O", f"base_url={server.url}", "-O", "concurrency=1"]
+    for output in ("first", "second"):
+        cli("run", "--protocol", root / "tests/stored/inputs/minireason.json", *flags, "--output", output)
+        assert summary_of(output)["usage"]["refused"] == 1
+    assert "requests" not in summary_of("second")["usage"]
+
+
+def test_an_answer_that_the_release_cached_is_used_and_the_user_is_told(model, server, caplog):
+    cache = ModelCache(Path("cache"), "m")
+    cache.fetch("generate", [("p", 5)], lambda _: [b"old"])
+    client = Client(model(), cache)
+    assert client.generate(JOB, ["p"], 5) == ["old"] and client.usage["unchecked"] == 1
+    assert "--no-cache" in caplog.text and not server.requests
+
+
+def test_an_answer_that_stops_far_short_means_a_full_context_unless_that_is_known_to_be_longer(model, server):
+    server.reply = lambda _: server.chat("hal", "length", prompt_tokens=10, completion_tokens=8192)
+    with pytest.raises(KbenchError, match="context is too short"):
+        model().generate(["p"], 16000)
+    assert model(context_length=100_000).generate(["p"], 16000)[0].outcome == "length_limited"
+    server.reply = lambda _: server.chat("hal", "length", prompt_tokens=10, completion_tokens=4086)
+    with pytest.raises(KbenchError, match="context is too short"):
+        model(context_length=100_000).generate(["p"], 16000)
+
+
+def test_only_the_text_parts_of_a_reply_are_its_answer(model, server):
+    thinking = {"type": "thinking", "thinking": [{"type": "text", "text": "hm"}]}
+    server.reply = lambda _: server.chat([thinking, *({"type": "text", "text": t} for t in ("ye", "s"))])
+    assert model().generate(["p"], 5) == ["yes"]
+
+
+def counting(server, limit, kept=None):
+    """A server with a token for every three bytes, which cuts what is longer than `limit`."""
+
+    def reply(body):
+        texts = body.get("input") or [message["content"] for message in body["messages"]]
+        read = sum(n if (n := len(text) // 3) <= limit else kept or limit for text in texts)
+        return {**server.chat("yes", prompt_tokens=read), "data": [{"embedding": [1]} for _ in texts]}
+
+    return reply
+
+
+@pytest.mark.parametrize(
+    ("prompt", "limit", "kept", "options"),
+    [
+        ("so " * 99_700, 4096, 2050, {"context_length": 128_000}),
+        ("word " * 3720, 4096, None, {}),  # 6,200 tokens, and fewer words than the server read.
+        ("1,2," * 4650, 5000, None, {}),
+    ],
+    ids=["with-context-length", "more-tokens-than-words", "no-round-limit"],
+)
+def test_truncation_shows_in_the_servers_counts(model, server, prompt, limit, kept, options):
+    server.reply = counting(server, limit, kept)
+    with pytest.raises(KbenchError, match=f"read {kept or limit:,} tokens.*truncates"):
+        generate(model(**options), [prompt], 5)
+    assert generate(model(**options, check_counts=False), [prompt], 5) == ["yes"]
+
+
+def test_a_whole_prompt_that_only_looks_cut_costs_one_more_request(model, server):
+    server.reply = counting(server, 100_000)
+    assert model().generate(["no " * 4096, "so " * 4096], 5) == ["yes"] * 2 and len(server.requests) == 3
+
+
+def test_a_text_too_long_to_embed_is_refused(model, server):
+    server.reply = counting(server, 512)
+    texts = [f"short text {i} " * 20 for i in range(99)]
+    with pytest.raises(KbenchError, match="256 tokens at most, but a prompt needs 6,250"):
+        embed(model(context_length=256), ["word " * 5000])
+    assert not server.requests
+    with pytest.raises(KbenchError, match="read 512 tokens"):
+        embed(model(), [*texts, "word " * 400])
+    assert len(embed(model(), [*texts, "word " * 300])) == 100
+
+
+def test_embeddings_come_from_a_service_that_takes_100_texts_and_leaves_out_index_0(model, server):
+    def reply(body):
+        if len(body["input"]) > 100:
+            return server.raw(400, [{"error": {"message": "at most 100 requests can be in one batch"}}])
+        rows = [
+            {"embedding": [int(text)], **({"index": i} if i else {})} for i, text in enumerate(body["input"])
+        ]
+        return {"data": rows[::-1]}
+
+    server.reply = reply
+    assert model().embed([*map(str, range(128))]) == [[i] for i in range(128)]
+
+
+def test_the_neutral_penalty_is_dropped_for_a_service_that_refuses_it(model, server):
+    refusal = server.raw(400, {"error": {"message": "Extra inputs are not permitted"}})
+    server.reply = lambda body: refusal if "repetition_penalty" in body else server.chat("yes")
+    assert model().generate(["a", "b"], 5) == ["yes"] * 2
+    assert [request.get("repetition_penalty") for request in server.requests] == [1, None, None]
+
+
+@pytest.mark.parametrize("status", [400, 404])
+def test_a_server_that_only_chats_is_not_taken_for_a_wrong_address(model, server, status):
+    server.reply = lambda body: server.chat("OK") if "messages" in body else server.raw(status)
+    with pytest.raises(KbenchError, match=r"for chat alone.*winograd-choice-v1") as raised:
+        score(model(), [("a", " b")])
+    assert "base_url" not in str(raised.value)
+    server.reply = lambda _: server.raw(404)
+    with pytest.raises(KbenchError, match="Check the model's name"):
+        score(model(), [("a", " b")])
 
 
 def test_the_budget_counts_towards_the_context_and_nothing_is_sent(model, server):
@@ -244,6 +405,14 @@ def test_the_cache_key_holds_what_changes_an_answer_and_no_more(run, server):
         assert len(server.requests) == asked
 
 
+@pytest.mark.parametrize("spec", ["openai:m", "lm-eval:local-chat-completions"])
+def test_revisions_1_1_and_1_10_are_two_models(spec):
+    options = (parse_options([f"revision={label}"]) for label in ("1.1", "1.10"))
+    recipes = [recipe_for(find_suite("mrcr"), spec, given) for given in options]
+    first, second = (identify(recipe, recipe.build()) for recipe in recipes)
+    assert first.fingerprint != second.fingerprint and "1.10" in second.id
+
+
 def test_an_address_from_the_environment_is_in_the_fingerprint(monkeypatch, server):
     monkeypatch.setenv("OPENAI_BASE_URL", server.url)
     assert server.url in OpenAIModel("m").fingerprint
@@ -260,4 +429,4 @@ def test_a_bad_option_is_named(model, options):
 
 def test_an_address_needs_its_scheme():
     with pytest.raises(KbenchError, match="not an address"):
-        Server("localhost:8000/v1", "KEY", 0, 1)
+        Connection("localhost:8000/v1", "KEY", 0, 1)

@@ -2,10 +2,11 @@
 
 import numpy as np
 import pytest
-from asking import embed, generate
+from asking import JOB, embed, generate
 
 from kbench.core.errors import KbenchError
 from kbench.models.backends.openai import OpenAIModel
+from kbench.models.client import Client
 
 pytestmark = pytest.mark.real
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -27,8 +28,9 @@ def test_concurrent_answers_keep_their_order_and_are_counted_as_the_server_count
 
 def test_a_raw_prompt_is_continued_up_to_the_budget(url):
     model = OpenAIModel("smol", base_url=url, raw_prompts=True)
-    assert generate(model, ["The capital of France is"], 1) == [" Paris"]
-    assert model.usage["length_limited"] == 1
+    client = Client(model)
+    assert client.generate(JOB, ["The capital of France is"], 1) == [" Paris"]
+    assert client.usage["length_limited"] == 1
 
 
 def test_embeddings_belong_to_their_texts(url):

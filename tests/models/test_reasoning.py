@@ -11,6 +11,10 @@ from kbench.models.client import final_answer
         ("the template opened the tag</think>42", "42"),
         ("<think>a</think><think>b</think>42", "42"),
         ("<think>it is 42", ""),
+        ("[THINK]is it 3?[/THINK]42", "42"),
+        ("[THINK]it is 42", ""),
+        ("<|channel|>analysis<|message|>3?<|end|><|start|>assistant<|channel|>final<|message|>42", "42"),
+        ("<|channel|>analysis<|message|>it is 42", ""),
         ("<think>a</think>42<think>or", ""),
     ],
 )

@@ -2,9 +2,11 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from asking import embed
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -117,6 +119,31 @@ def test_a_short_name_and_a_folder_of_static_embeddings_load():
     static = SentenceTransformer(modules=[module])
     static.save("static", create_model_card=False)
     np.testing.assert_allclose(SentenceEmbedder("static").embed(TEXTS), static.encode(TEXTS), atol=1e-6)
+
+
+@pytest.mark.real
+def test_a_folder_that_lacks_weights_is_refused_unless_they_are_the_unused_poolers():
+    from safetensors.torch import load_file, save_file
+    from sentence_transformers import SentenceTransformer
+
+    SentenceTransformer(MINILM).save("model", create_model_card=False)
+    weights = {name: tensor.clone() for name, tensor in load_file("model/model.safetensors").items()}
+    save_file({k: v for k, v in weights.items() if "pooler" not in k}, "model/model.safetensors")
+    np.testing.assert_allclose(SentenceEmbedder("model").embed(TEXTS), SentenceEmbedder(MINILM).embed(TEXTS))
+    save_file({k: v for k, v in weights.items() if "layer.5" not in k}, "model/model.safetensors")
+    with pytest.raises(KbenchError, match=r"no weights for encoder\.layer\.5"):
+        SentenceEmbedder("model").embed(TEXTS)
+
+
+@pytest.mark.real
+def test_a_list_of_tensors_is_taken_as_one_stacked_tensor_is():
+    import torch
+
+    stacked = torch.tensor([[3.0, 4.0], [0.0, 2.0]])
+    for rows in (stacked.bfloat16(), stacked.clone().requires_grad_()):
+        for returned in ([*rows], [[*row] for row in rows]):
+            vectors = embed(SimpleNamespace(embed=lambda _, returned=returned: returned), ["a", "b"])
+            assert vectors.tolist() == np.float16([[0.6, 0.8], [0, 1]]).tolist()
 
 
 @pytest.mark.real

@@ -16,14 +16,15 @@ def checked_array(
     `where` names the task and the method; `first_row` is the place in the task of the batch's first row.
     A batch that is not consecutive names its rows in `rows`.
     """
-    if hasattr(returned, "detach"):
-        returned = returned.detach().cpu()
-        # NumPy has no bfloat16.
-        returned = (returned.double() if returned.is_floating_point() else returned).numpy()
     try:
-        array = np.array(returned)
+        try:
+            array = np.array(_from_torch(returned) if hasattr(returned, "detach") else returned)
+        except (TypeError, RuntimeError):  # A list of tensors that NumPy cannot take as they are.
+            array = np.array(_from_torch(returned))
     except ValueError:
         raise KbenchError(f"{where} returned rows of unequal length.") from None
+    if array.dtype.name.startswith(("bfloat", "float8")):  # JAX's.
+        array = array.astype(np.float64)
     if array.dtype.kind not in "biuf":
         kind = array.dtype if isinstance(returned, np.ndarray) else type(returned).__name__
         kind = f"a {kind} with text or None in it" if isinstance(returned, list | tuple) else kind
@@ -40,6 +41,15 @@ def checked_array(
         value = "NaN" if np.isnan(array[place]) else "infinity"
         raise KbenchError(f"{where} returned {value} for row {row}. Values must be finite.")
     return array
+
+
+def _from_torch(returned: Any) -> Any:
+    if isinstance(returned, list | tuple):
+        return [_from_torch(part) for part in returned]
+    if not hasattr(returned, "detach"):
+        return returned
+    tensor = returned.detach().cpu()
+    return (tensor.double() if tensor.is_floating_point() else tensor).numpy()  # NumPy has no bfloat16.
 
 
 def checked_texts(returned: Any, count: int, where: str, first_row: int = 0) -> list[str]:

@@ -6,6 +6,7 @@ the model states and returns, so that these behave alike in every suite.
 
 from __future__ import annotations
 
+import copy
 import itertools
 import json
 import queue
@@ -21,28 +22,33 @@ import numpy as np
 from kbench.core.errors import KbenchError
 from kbench.core.outputs import checked_array, checked_texts
 from kbench.core.protocol import Job
+from kbench.core.suite import Compute
 from kbench.models import options
 from kbench.models.backends import Backend
 from kbench.models.cache import ModelCache, NoCache
+from kbench.models.replies import Answer, final_answer
 from kbench.models.tokens import Conversation
+
+__all__ = ["Client", "Pair", "Prompt", "final_answer"]
 
 T = TypeVar("T")
 R = TypeVar("R")
 Pair = tuple[str, str]  # A context and its continuation.
 Prompt = str | Conversation
 
-OPEN, CLOSE = "<think>", "</think>"
 GENERATE_BATCH = 8
 MAX_DIMENSIONS = 65_536
 VECTOR = np.dtype("<f2")
 _SCORE = struct.Struct("<d")
 _ANY_TEXT = "surrogatepass"  # A paid answer must be kept whatever it holds.
+_OUTCOME = b"\xff"  # Around a cached answer's outcome. No text has this byte.
 
 
 class Client:
     def __init__(self, model: object, cache: ModelCache | NoCache | None = None) -> None:
         self.model = model
         self.cache = cache or NoCache()
+        self._outcomes: Counter[str] = Counter()
 
     # What the model states.
 
@@ -70,8 +76,7 @@ class Client:
     @property
     def requests_at_once(self) -> int:
         """How many prompts a server takes at once. Any other model is called by one thread."""
-        served = isinstance(model := self.model, Backend) and model.request_size("generate")
-        return (self.whole("concurrency") or 1) if served else 1
+        return (self.whole("concurrency") or 1) if self._served("generate") else 1
 
     def budget(self, default: int) -> int:
         """The most tokens of one answer."""
@@ -79,10 +84,17 @@ class Client:
 
     @property
     def usage(self) -> Counter[str]:
-        """Running totals: the cache's, and the model's own, such as tokens billed."""
+        """Running totals: the cache's, the model's own such as tokens billed, and the answers' outcomes."""
         own = getattr(self.model, "usage", None)
         totals = {str(name): int(n) for name, n in dict(own).items()} if isinstance(own, Mapping) else {}
-        return Counter({**self.cache.counts, **totals})
+        return Counter({**self.cache.counts, **self._outcomes, **totals})
+
+    def corrections(self, methods: Iterable[str]) -> list[str]:
+        """Why an earlier kbench's answers to these methods do not hold. They join the fingerprint."""
+        if not isinstance(self.model, Backend):
+            return []
+        names = {name for method in methods for name in method.split("|")}
+        return sorted({reason for name in names for reason in self.model.corrections(name)})
 
     # Lengths.
 
@@ -140,7 +152,7 @@ class Client:
         for batch in _batches(items, job.batch_size or len(items)):
             # Equal pairs are asked once, so that they tie whatever the model's rounding.
             pairs = list(dict.fromkeys(itertools.chain(*batch)))
-            answers = dict(zip(pairs, self.cache.fetch("loglikelihood", pairs, compute), strict=True))
+            answers = dict(zip(pairs, self._fetch("loglikelihood", pairs, compute), strict=True))
             scores += [[_SCORE.unpack(answers[pair])[0] for pair in item] for item in batch]
         return scores
 
@@ -166,17 +178,15 @@ class Client:
 
             def checked(returned: object, own: Sequence[int]) -> list[bytes]:
                 texts = checked_texts(returned, len(own), f"{job.task}: {method}", first_row + own[0])
-                return [text.encode(errors=_ANY_TEXT) for text in texts]
+                return [_packed(text) for text in texts]
 
             self._check_fit((self.count(prompts[i]) for i in places), max_tokens)
             return self._ask(method, places, checked, prompts.__getitem__, max_tokens)
 
-        batches = _batches(inputs, job.batch_size or self.whole("concurrency") or GENERATE_BATCH)
-        return [
-            raw.decode(errors=_ANY_TEXT)
-            for batch in batches
-            for raw in self.cache.fetch(kind, batch, compute)
-        ]
+        # A server's answers are cached as they arrive, so it need not wait at the end of a batch.
+        usual = len(inputs) if self._served(method) else self.whole("concurrency") or GENERATE_BATCH
+        batches = _batches(inputs, job.batch_size or usual)
+        return [self._unpacked(raw) for batch in batches for raw in self._fetch(kind, batch, compute)]
 
     def embed(self, job: Job, texts: Sequence[str], rows: Sequence[object]) -> np.ndarray:
         """float16[texts, d], each of length 1."""
@@ -187,11 +197,39 @@ class Client:
 
         vectors: list[bytes] = []
         for batch in _batches(texts, job.batch_size or len(texts)):
-            vectors += self.cache.fetch(
-                "embed-unit-float16", batch, lambda own: self._ask("embed", own, checked)
-            )
+            if isinstance(self.model, Backend) and self.context_length:
+                self._check_fit(map(self.model.count_text, batch))
+            vectors += self._fetch("embed-unit-float16", batch, lambda own: self._ask("embed", own, checked))
             check_widths(job.task, [vectors[0], *vectors[-len(batch) :]])
         return np.frombuffer(b"".join(vectors), VECTOR).reshape(len(texts), -1)
+
+    def _fetch(self, kind: str, inputs: Sequence[Any], compute: Compute) -> list[bytes]:
+        """The cache must not answer for a checkpoint that is refused, so it records which ones passed."""
+        if isinstance(model := self.model, Backend) and not model.checked:
+
+            def check(_: object) -> list[bytes]:
+                model.check()
+                return [b""]
+
+            uncounted = copy.copy(self.cache)
+            uncounted.counts = Counter()
+            uncounted.fetch("checkpoint", ["passed"], check)
+            model.checked = True
+        return self.cache.fetch(kind, inputs, compute)
+
+    def _unpacked(self, raw: bytes) -> str:
+        """An answer's text. Its outcome is counted here, so that one from the cache counts too."""
+        outcome = b""
+        if raw.startswith(_OUTCOME):
+            _, outcome, raw = raw.split(_OUTCOME, 2)
+        elif isinstance(self.model, Backend) and self._served("generate"):
+            outcome = b"unchecked"
+            self.model.tell_once(
+                "Some answers were cached by kbench 0.1.0, which could miss a prompt that the server cut, "
+                "and kept no count of refusals. To ask again, use --no-cache or a new -O revision=LABEL."
+            )
+        self._outcomes.update(filter(None, [outcome.decode(), "" if raw else "empty"]))
+        return raw.decode(errors=_ANY_TEXT)
 
     def _ask(
         self,
@@ -211,17 +249,16 @@ class Client:
         arriving = _as_completed(ask, _batches(items, size), self.model.concurrency)
         return (placed for i, answers in arriving for placed in enumerate(answers, i * size))
 
+    def _served(self, method: str) -> bool:
+        return isinstance(self.model, Backend) and self.model.request_size(method) is not None
+
     def _call(self, method: str, *arguments: object) -> Any:
         return getattr(self.model, method)(*arguments)
 
 
-def final_answer(raw: str) -> str:
-    """What follows the reasoning, or nothing if the reasoning never ends.
-
-    Some chat templates open the tag themselves, so a closing tag alone ends the reasoning too.
-    """
-    answer = raw.rpartition(CLOSE)[2]
-    return "" if OPEN in answer else answer
+def _packed(text: str) -> bytes:
+    outcome = _OUTCOME + text.outcome.encode() + _OUTCOME if isinstance(text, Answer) else b""
+    return outcome + text.encode(errors=_ANY_TEXT)
 
 
 def check_widths(task: str, vectors: Sequence[bytes]) -> None:

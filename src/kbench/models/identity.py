@@ -134,6 +134,8 @@ def _fingerprint(recipe: Recipe, client: Client, options: Mapping[str, Any]) -> 
     }
     if recipe.kind == "live" and parts["own"] is None:
         return None
+    if corrections := client.corrections(recipe.suite.methods):
+        parts["corrections"] = corrections
     return sha256(json.dumps(parts, sort_keys=True).encode())
 
 

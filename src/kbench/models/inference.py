@@ -1,14 +1,16 @@
 """Log-likelihoods and greedy generation from a causal model in transformers, reading each prefix once.
 
 For scoring, rows that begin alike become one tree, which the model reads as a single sequence: a mask lets
-each token see its own ancestors alone, and its position is its depth. Generation keeps the last prompt's
-keys and values, for the next prompt that begins alike.
+each token see its own ancestors alone, and its position is its depth. A model that cannot read a tree, such
+as a recurrent one, goes on from copies of its state. Generation keeps the last prompt's keys and values, for
+the next prompt that begins alike. Each of these is used only after a trial against plain passes.
 """
 
 import functools
 import inspect
+import itertools
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,10 +18,23 @@ import numpy as np
 import torch
 import transformers
 
-from kbench.models.tokens import Row, Tree, shared_length, trees
+from kbench.core.errors import KbenchError
+from kbench.models.hub import only_attends
+from kbench.models.passes import (
+    StatelessPass,
+    TransformersPass,
+    has_position_table,
+    pass_for,
+    relative_error,
+    tolerance,
+)
+from kbench.models.replies import Answer
+from kbench.models.tokens import Encoder, Row, Tree, branches, shared_length, trees
 
 log = logging.getLogger(__name__)
 MAX_NODES = 8192  # The mask grows with the square of this.
+BATCH_TOKENS = 4096  # In one batch of prompts and answers.
+MAX_STATE_BYTES = 2**30  # For the copies of a state that one pass reads on from.
 # Past any of these a model attends or counts positions differently, which a tree's mask would override.
 _WINDOWS = (
     "max_position_embeddings",
@@ -29,6 +44,20 @@ _WINDOWS = (
     "attention_chunk_size",
     "index_topk",
 )
+
+
+def check_causal(model_id: str, model: transformers.PreTrainedModel) -> None:
+    """transformers loads BERT as a causal model, and it then sees the tokens that it scores."""
+    words = _words(model, 16)
+    with torch.inference_mode():
+        if not StatelessPass(model).is_causal(torch.tensor(words, device=model.device), words[0]):
+            raise KbenchError(f"{model_id} is not a causal language model: a token sees those after it.")
+
+
+def looks_up_positions(config: Any, positions: int, trust_remote_code: bool) -> bool:
+    with torch.device("meta"):  # No weights are made or read.
+        model = transformers.AutoModelForCausalLM.from_config(config, trust_remote_code=trust_remote_code)
+    return has_position_table(model, positions)
 
 
 class Scorer:
@@ -43,12 +72,17 @@ class Scorer:
     @torch.inference_mode()
     def __call__(self, rows: Sequence[Row]) -> np.ndarray:
         """float64[rows]: the summed log-probability of each row's scored tokens."""
-        scores = np.full(len(rows), np.nan)
+        scores, left = np.full(len(rows), np.nan), set(range(len(rows)))
         short = [i for i, row in enumerate(rows) if len(row.tokens) <= self.reach and self.shares]
         for tree in trees([rows[i] for i in short], self.batch_tokens, self.reach):
             held = [short[i] for i in tree.paths]
             scores[held] = self._score_tree(tree, [rows[i] for i in held])
-        rest = sorted(set(range(len(rows))) - set(short), key=lambda i: -len(rows[i].tokens))
+        left -= set(short)
+        for shared, group in branches({i: rows[i] for i in left}):
+            if self.stateful:
+                scores[group] = self._score_from_state(self.stateful, shared, [rows[i] for i in group])
+                left -= set(group)
+        rest = sorted(left, key=lambda i: (-len(rows[i].tokens), i))
         while rest:
             length = len(rows[rest[0]].tokens)
             # Padding would carry a short row past a window, where some models change their positions.
@@ -59,26 +93,66 @@ class Scorer:
 
     @functools.cached_property
     def shares(self) -> bool:
-        """Whether the model reads a tree rightly. Recurrent layers and ALiBi do not, so it is tried."""
-        if not self.share:
+        """Whether the model reads a tree rightly. Recurrent layers and ALiBi do not."""
+        if not (self.share and "position_ids" in self.takes and only_attends(self.model.config)):
             return False
-        if not (shares := "position_ids" in self.takes and self._passes_trial()):
-            log.info("This model cannot share prefixes, so each prompt is read on its own.")
-        return shares
-
-    @torch.inference_mode()
-    def _passes_trial(self) -> bool:
-        size = self.model.get_input_embeddings().num_embeddings
-        words = [(37 * i + 11) % size for i in range(40)]
-        rows = [Row((*words[:4], 1, *words[4:32]), 4), Row((*words[:4], 2, *words[32:]), 4)]
-        [tree] = trees(rows, MAX_NODES, MAX_NODES)
         try:
-            got = self._read_tree(tree, tree.paths[1])
+            return self._reads_trees()
         except (RuntimeError, ValueError, TypeError, IndexError, AssertionError, NotImplementedError):
             return False
-        expected = self._read([rows[1].tokens[:-1]], range(len(got)))[0]
-        error = (got.float().log_softmax(-1) - expected.float().log_softmax(-1)).abs().mean()
-        return bool(error <= max(1e-4, 8 * torch.finfo(self.model.dtype).eps))
+
+    @functools.cached_property
+    @torch.inference_mode()
+    def stateful(self) -> TransformersPass | None:
+        """The way to go on from a state, if the model has one that is seen to be right."""
+        # In half precision, rounding would hide from the trial what a recurrent layer drops.
+        testable = self.model.dtype == torch.float32 or only_attends(self.model.config)
+        reader = pass_for(self.model, self.share and testable and not _rescales(self.model))
+        words = self._tensor(_words(self.model, 48)).view(2, -1)
+        if isinstance(reader, TransformersPass) and reader.calibrate(words[:, :19], words[:, 19:]):
+            return reader
+        if self.share:
+            log.info("This model cannot share prefixes, so each prompt is read on its own.")
+        return None
+
+    @torch.inference_mode()
+    def _reads_trees(self) -> bool:
+        words = _words(self.model, 40)
+
+        def second_branch(first: Sequence[int]) -> torch.Tensor:
+            rows = [Row((*words[:4], 1, *first), 4), Row((*words[:4], 2, *words[32:]), 4)]
+            [tree] = trees(rows, MAX_NODES, MAX_NODES)
+            return self._read_tree(tree, tree.paths[1]).float().log_softmax(-1)
+
+        got = second_branch(words[4:32])
+        expected = self._read([[*words[:4], 2, *words[32:-1]]], range(len(got)))[0].float().log_softmax(-1)
+        if (got - expected).abs().mean() > max(1e-4, 8 * torch.finfo(self.model.dtype).eps):
+            return False
+        # Half precision hides a leak from that test. Two trees of one shape round alike, so it shows here.
+        return bool((got - second_branch(words[31:3:-1])).abs().mean() <= 1e-5)
+
+    @functools.cached_property
+    def _keeps_any(self) -> bool:
+        """Whether `logits_to_keep` takes positions. Some models take only a count from the end."""
+        try:
+            kept = self._tensor([0, 2])
+            output = self.model(input_ids=self._tensor([[1, 2, 3]]), use_cache=False, logits_to_keep=kept)
+        except (RuntimeError, ValueError, TypeError, IndexError):
+            return False
+        return bool(output.logits.shape[1] == 2)
+
+    def _score_from_state(self, reader: TransformersPass, shared: int, rows: Sequence[Row]) -> list[float]:
+        saved = reader.start(self._tensor([rows[0].tokens[:shared]]))
+        tails = [Row(row.tokens[shared:], row.start - shared) for row in rows]
+        longest = max(len(tail.tokens) for tail in tails)
+        count = max(1, min(self.batch_tokens // longest, MAX_STATE_BYTES // sum(t.nbytes for t in saved)))
+        scores = []
+        for batch in (tails[first : first + count] for first in range(0, len(tails), count)):
+            copies = [tensor.repeat_interleave(len(batch), 0) for tensor in saved]
+            # A lone token takes another path through many models.
+            tokens = self._tensor(_padded(batch, least=1 if reader.steps else 2))
+            scores += _row_sums(reader.read(tokens, reader.resume(copies))[0], 0, batch)
+        return scores
 
     def _score_tree(self, tree: Tree, rows: Sequence[Row]) -> list[float]:
         paths = [path[row.start - 1 :] for path, row in zip(tree.paths.values(), rows, strict=True)]
@@ -86,16 +160,8 @@ class Scorer:
         return _sums(self._read_tree(tree, kept.tolist()), places.tolist(), rows)
 
     def _score_plain(self, rows: Sequence[Row]) -> list[float]:
-        # Padding on the right needs no mask: in a causal model nothing looks at it.
-        width = max(len(row.tokens) for row in rows) - 1
-        padded = [row.tokens[:-1] + (0,) * (width + 1 - len(row.tokens)) for row in rows]
-        first = min(row.start for row in rows) - 1
-        places = [
-            i * (width - first) + position - first
-            for i, row in enumerate(rows)
-            for position in range(row.start - 1, len(row.tokens) - 1)
-        ]
-        return _sums(self._read(padded, range(first, width)).flatten(0, 1), places, rows)
+        padded, first = _padded(rows), min(row.start for row in rows) - 1
+        return _row_sums(self._read(padded, range(first, len(padded[0]))), first, rows)
 
     def _read_tree(self, tree: Tree, kept: Sequence[int]) -> torch.Tensor:
         hidden = torch.from_numpy(~tree.visible()).to(self.model.device)
@@ -107,14 +173,32 @@ class Scorer:
     def _read(self, tokens: Sequence[Sequence[int]], kept: Sequence[int], **inputs: Any) -> torch.Tensor:
         """Logits [sequences, kept, vocabulary]. The output layer skips the other positions if it can."""
         inputs |= {"input_ids": self._tensor(tokens), "use_cache": False}
-        if "logits_to_keep" in self.takes:
+        if "logits_to_keep" in self.takes and self._keeps_any:
             logits: torch.Tensor = self.model(**inputs, logits_to_keep=self._tensor(kept)).logits
-        else:
-            logits = self.model(**inputs).logits[:, self._tensor(kept)]
-        return logits
+            return logits
+        if "logits_to_keep" in self.takes:
+            inputs["logits_to_keep"] = len(tokens[0]) - min(kept)
+        logits = self.model(**inputs).logits
+        return logits[:, self._tensor(kept) - len(tokens[0])]
 
     def _tensor(self, values: Sequence[Any]) -> torch.Tensor:
         return torch.tensor(values, dtype=torch.long, device=self.model.device)
+
+
+def _padded(rows: Sequence[Row], least: int = 1) -> list[tuple[int, ...]]:
+    """What the model reads of each row. Padding on the right needs no mask, since nothing looks at it."""
+    width = max(least, *(len(row.tokens) - 1 for row in rows))
+    return [row.tokens[:-1] + (0,) * (width + 1 - len(row.tokens)) for row in rows]
+
+
+def _row_sums(logits: torch.Tensor, first: int, rows: Sequence[Row]) -> list[float]:
+    """From logits [rows, positions, vocabulary] that begin at position `first`."""
+    places = [
+        i * logits.shape[1] + position - first
+        for i, row in enumerate(rows)
+        for position in range(row.start - 1, len(row.tokens) - 1)
+    ]
+    return _sums(logits.flatten(0, 1), places, rows)
 
 
 def _sums(logits: torch.Tensor, places: Sequence[int], rows: Sequence[Row]) -> list[float]:
@@ -126,51 +210,115 @@ def _sums(logits: torch.Tensor, places: Sequence[int], rows: Sequence[Row]) -> l
 
 @dataclass(frozen=True)
 class Reply:
-    text: str
+    text: Answer
     tokens: int
-    ended: bool  # By the model, and not by the budget.
     reused: int  # Tokens of the prompt that were not read again.
 
 
 class Generator:
     def __init__(
-        self, model: transformers.PreTrainedModel, tokenizer: Any, batch_tokens: int, share: bool
+        self, model: transformers.PreTrainedModel, encoder: Encoder, batch_tokens: int, share: bool
     ) -> None:
-        self.model, self.tokenizer, self.batch_tokens = model, tokenizer, batch_tokens
-        self.share = share and _can_rewind(model)
+        self.model, self.encoder, self.batch_tokens, self.share = model, encoder, batch_tokens, share
         self.held: Sequence[int] = ()  # The tokens that the cache begins with.
         self.cache: Any = None
-        stated = model.generation_config.eos_token_id
-        self.ends = {*(stated if isinstance(stated, list) else [stated]), tokenizer.eos_token_id} - {None}
+        self.ends = encoder.ends(model.generation_config.eos_token_id)
         # A checkpoint's own sampling settings and repetition penalty would otherwise apply.
         model.generation_config = transformers.GenerationConfig(
-            do_sample=False, eos_token_id=sorted(self.ends) or None, pad_token_id=min(self.ends, default=0)
+            do_sample=False, pad_token_id=min(self.ends, default=0)
         )
 
     @torch.inference_mode()
-    def __call__(self, prompt: Sequence[int], max_tokens: int) -> Reply:
-        tokens = torch.tensor([prompt], device=self.model.device)
+    def __call__(self, prompt: Sequence[int], max_tokens: int, chat: bool = False) -> Reply:
+        if not (self.share and self.rewinds):
+            return self._generate([prompt], max_tokens, chat, 0, use_cache=self._caches)[0]
         reused = shared_length(self.held, prompt[:-1])
-        state = self._read_ahead(tokens, reused) if self.share else {}
+        [reply] = self._generate([prompt], max_tokens, chat, reused, **self._read_ahead(prompt, reused))
+        self.held = prompt
+        return reply
+
+    def each(self, prompts: Sequence[Sequence[int]], max_tokens: int, chat: bool) -> Iterator[Reply]:
+        """Short prompts that share little go in batches, since a step costs the same for one as for many."""
+        size = BATCH_TOKENS // (max(map(len, prompts)) + max_tokens)
+        alike = any(2 * shared_length(a, b) > len(b) for a, b in itertools.pairwise([self.held, *prompts]))
+        # In half precision, an answer would depend on its neighbours.
+        if alike or min(size, len(prompts)) < 2 or not self.share or self.model.dtype != torch.float32:
+            yield from (self(prompt, max_tokens, chat) for prompt in prompts)
+            return
+        for first in range(0, len(prompts), size):
+            yield from self.together(prompts[first : first + size], max_tokens, chat)
+
+    @torch.inference_mode()
+    def together(self, prompts: Sequence[Sequence[int]], max_tokens: int, chat: bool) -> list[Reply]:
+        """In one batch, unless the model would take the padding into its state or its positions."""
+        if not self.rewinds:
+            return [self(prompt, max_tokens, chat) for prompt in prompts]
+        return self._generate(prompts, max_tokens, chat, 0)
+
+    @functools.cached_property
+    @torch.inference_mode()
+    def rewinds(self) -> bool:
+        """Recurrent state cannot be cut back, and some rotary schemes depend on the whole prompt's length."""
+        takes = inspect.signature(self.model.forward).parameters
+        if not (only_attends(self.model.config) and {"logits_to_keep", self._cache_name} <= takes.keys()):
+            return False
+        if _rescales(self.model):
+            return False
+        words, cache = self._tensor([_words(self.model, 24)]), transformers.DynamicCache()
+        try:
+            self.model(input_ids=words, use_cache=True, **{self._cache_name: cache})
+            kept = cache.get_seq_length()
+            cache.crop(-16)
+            got = self.model(input_ids=words[:, 8:], use_cache=True, **{self._cache_name: cache}).logits
+        except (RuntimeError, ValueError, TypeError, LookupError, AttributeError, AssertionError):
+            return False
+        expected = self.model(input_ids=words, use_cache=False).logits[:, 8:]
+        return bool(kept == 24 and relative_error(got, expected) <= tolerance(self.model, expected))
+
+    @functools.cached_property
+    def _caches(self) -> bool:
+        """Whether `generate` works with the model's cache, which it does not for every layout of layers."""
+        words = self._tensor([_words(self.model, 4)])
+        try:
+            self.model.generate(
+                words, attention_mask=torch.ones_like(words), max_new_tokens=2, use_cache=True
+            )
+        except (ValueError, TypeError, LookupError, AttributeError):
+            log.info("This model cannot generate from its cache, so it reads all its text for each token.")
+            return False
+        return True
+
+    def _generate(
+        self, prompts: Sequence[Sequence[int]], max_tokens: int, chat: bool, reused: int, **inputs: Any
+    ) -> list[Reply]:
+        turn = self.encoder.turn_end if chat else None
+        ends = self.ends | ({turn} if isinstance(turn, int) else set())
+        width = max(map(len, prompts))
+        if isinstance(turn, str):
+
+            def turn_over(tokens: torch.Tensor, *_: object, **__: object) -> torch.Tensor:
+                over = [turn in self.encoder.decode(new) for new in tokens[:, width:].tolist()]
+                return torch.tensor(over, device=tokens.device)
+
+            inputs["stopping_criteria"] = [turn_over]
         whole = self.model.generate(
-            tokens, attention_mask=torch.ones_like(tokens), max_new_tokens=max_tokens, **state
+            self._tensor([[0] * (width - len(prompt)) + [*prompt] for prompt in prompts]),
+            attention_mask=self._tensor([[0] * (width - len(p)) + [1] * len(p) for p in prompts]),
+            max_new_tokens=max_tokens,
+            eos_token_id=sorted(ends) or None,
+            **inputs,
         )
-        self.held = prompt if self.share else ()
-        new = whole[0, len(prompt) :].tolist()
-        ended = new[-1] in self.ends
-        return Reply(self._text(prompt, new[:-1] if ended else new), len(new), ended, reused)
+        replies = []
+        for prompt, new in zip(prompts, whole[:, width:].tolist(), strict=True):
+            end = next((i for i, token in enumerate(new) if token in ends), len(new))
+            text, ended = self.encoder.answer(prompt, new[:end]), end < len(new)
+            if isinstance(turn, str) and turn in text:
+                text, ended = text.partition(turn)[0].rstrip(), True
+            answer = Answer(text, "" if ended else "length_limited").after(self.encoder.decode(prompt[-16:]))
+            replies.append(Reply(answer, min(end + 1, len(new)), reused))
+        return replies
 
-    def _text(self, prompt: Sequence[int], new: Sequence[int]) -> str:
-        """Special tokens are kept, since some tokenizers count `</think>` among them."""
-
-        def decode(tokens: Sequence[int]) -> str:
-            return str(self.tokenizer.decode(tokens, clean_up_tokenization_spaces=False))
-
-        # Decoded alone, the answer would lose its leading space to a SentencePiece tokenizer.
-        before, whole = decode(prompt[-4:]), decode([*prompt[-4:], *new])
-        return whole[len(before) :] if whole.startswith(before) else decode(new)
-
-    def _read_ahead(self, tokens: torch.Tensor, done: int) -> dict[str, Any]:
+    def _read_ahead(self, prompt: Sequence[int], done: int) -> dict[str, Any]:
         """Bring the cache to within one piece of the prompt's end. Pieces bound the memory of attention."""
         self.held = ()  # Until it is whole again, in case of an interruption.
         if done:
@@ -178,24 +326,27 @@ class Generator:
         else:
             # Without a config every layer keeps all its tokens, so one with a sliding window can rewind too.
             self.cache = transformers.DynamicCache()
-        # transformers renamed this argument during version 5.
-        name = "cache" if "cache" in inspect.signature(self.model.forward).parameters else "past_key_values"
-        for end in range(done + self.batch_tokens, tokens.shape[1], self.batch_tokens):
-            piece = tokens[:, end - self.batch_tokens : end]
-            self.model(input_ids=piece, use_cache=True, logits_to_keep=1, **{name: self.cache})
-        return {name: self.cache}
+        for end in range(done + self.batch_tokens, len(prompt), self.batch_tokens):
+            piece = self._tensor([prompt[end - self.batch_tokens : end]])
+            self.model(input_ids=piece, use_cache=True, logits_to_keep=1, **{self._cache_name: self.cache})
+        return {self._cache_name: self.cache}
+
+    @functools.cached_property
+    def _cache_name(self) -> str:
+        """transformers renamed this argument during version 5."""
+        return "cache" if "cache" in inspect.signature(self.model.forward).parameters else "past_key_values"
+
+    def _tensor(self, values: Sequence[Any]) -> torch.Tensor:
+        return torch.tensor(values, dtype=torch.long, device=self.model.device)
 
 
-def _can_rewind(model: transformers.PreTrainedModel) -> bool:
-    """Recurrent state cannot be cut back, and some rotary schemes depend on the whole prompt's length."""
-    config = model.config.get_text_config()
-    takes = inspect.signature(model.forward).parameters
-    rope = (getattr(config, "rope_parameters", None) or {}).get("rope_type")
-    layers = set(getattr(config, "layer_types", None) or ())
-    return (
-        "logits_to_keep" in takes
-        and ("cache" in takes or "past_key_values" in takes)
-        and not getattr(model, "_is_stateful", False)
-        and layers <= {"full_attention", "sliding_attention"}
-        and rope not in ("dynamic", "longrope")
-    )
+def _rescales(model: transformers.PreTrainedModel) -> bool:
+    """Whether positions depend on the length of the whole sequence."""
+    rope = getattr(model.config.get_text_config(), "rope_parameters", None) or {}
+    return rope.get("rope_type") in ("dynamic", "longrope")
+
+
+def _words(model: transformers.PreTrainedModel, count: int) -> list[int]:
+    """Tokens for a trial."""
+    size = model.get_input_embeddings().num_embeddings
+    return [(37 * i + 11) % size for i in range(count)]

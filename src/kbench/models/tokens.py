@@ -1,15 +1,25 @@
 """Text to tokens, by the same rules for every back end, and token sequences packed into prefix trees."""
 
+import functools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from datetime import datetime
 from typing import Any
 
 import numpy as np
 
 from kbench.core.errors import KbenchError, require
 from kbench.models.hub import loading
+from kbench.models.replies import Answer
 
 Conversation = Sequence[Mapping[str, str]]
+# What a chat template is told the date is, so that a prompt is the same on every day.
+TODAY = datetime(2025, 1, 1)
+_FIELDS = {"%-d": "1", "%-m": "1", **{f"%{code}": f"{TODAY:%{code}}" for code in "aAbBdFHIjmMpSTyYzZ"}}
+# A macro, since transformers hands a template data alone.
+_PINNED = "".join(f"|replace({code!r}, {value!r})" for code, value in _FIELDS.items())
+_PINNED = "{% macro strftime_now(format) %}{{ format" + _PINNED + " }}{% endmacro %}\n"
+MIN_SHARED = 24  # Tokens. A shorter prefix costs less to read again than a further pass does.
 
 
 @dataclass(frozen=True)
@@ -21,8 +31,11 @@ class Row:
 
 
 class Encoder:
-    def __init__(self, tokenizer: Any, uses_bos: bool | None = None) -> None:
+    def __init__(
+        self, tokenizer: Any, uses_bos: bool | None = None, template_options: Mapping[str, Any] | None = None
+    ) -> None:
         self.tokenizer = tokenizer
+        self._template_options = dict(template_options or {})
         bos = [tokenizer.bos_token_id]
         if uses_bos is None:
             # Having a BOS is not using one: GPT-2 names one and never adds it.
@@ -61,6 +74,48 @@ class Encoder:
         given = self.context(context)
         return Row((*given, *scored), len(given))
 
+    def decode(self, tokens: Sequence[int]) -> str:
+        """Special tokens are kept, since some tokenizers count `</think>` among them."""
+        return str(self.tokenizer.decode(tokens, clean_up_tokenization_spaces=False))
+
+    def answer(self, prompt: Sequence[int], new: Sequence[int]) -> str:
+        """Decoded alone, an answer would lose its leading space to a SentencePiece tokenizer."""
+        before, whole = self.decode(prompt[-4:]), self.decode([*prompt[-4:], *new])
+        return whole[len(before) :] if whole.startswith(before) else self.decode(new)
+
+    def ends(self, stated: int | list[int] | None) -> set[int]:
+        """The tokens that end any text: those that a config states, and the tokenizer's."""
+        ends = [*(stated if isinstance(stated, list) else [stated]), self.tokenizer.eos_token_id]
+        return {token for token in ends if token is not None}
+
+    @functools.cached_property
+    def turn_end(self) -> int | str | None:
+        """What the chat template puts after an answer: a token of its own, or else plain text."""
+        talk = [*as_conversation("Q1"), {"role": "assistant", "content": "A1"}, *as_conversation("Q2")]
+        try:
+            # Some templates end a turn only by beginning the next.
+            after = (
+                self.render(talk[:2], prompting=False).partition("A1")[2].strip()
+                or self.render(talk).partition("A1")[2].partition("Q2")[0].strip()
+            )
+        except KbenchError:
+            return None
+        added: dict[str, int] = self.tokenizer.get_added_vocab()
+        if own := [token for token in added if token.strip() and after.startswith(token)]:
+            return added[max(own, key=len)]
+        return after or None
+
+    @property
+    def opens_reasoning(self) -> bool:
+        try:
+            return bool(Answer("", "").after(self.render(as_conversation("Q1"))))
+        except KbenchError:
+            return False
+
+    @property
+    def dated(self) -> bool:
+        return "strftime_now" in str(getattr(self.tokenizer, "chat_template", ""))
+
     @property
     def has_template(self) -> bool:
         return bool(getattr(self.tokenizer, "chat_template", None))
@@ -69,16 +124,21 @@ class Encoder:
         """A template writes its own special tokens."""
         return self.plain(self.render(conversation))
 
-    def render(self, conversation: Conversation) -> str:
+    def render(self, conversation: Conversation, prompting: bool = True) -> str:
         import jinja2
 
         if not self.has_template:
             raise KbenchError(
                 "This model has no chat template, so it cannot take chat messages. Use text prompts."
             )
+        pinned = {"chat_template": _PINNED + self.tokenizer.get_chat_template()} if self.dated else {}
         try:
             text: str = self.tokenizer.apply_chat_template(
-                [dict(message) for message in conversation], tokenize=False, add_generation_prompt=True
+                [dict(message) for message in conversation],
+                tokenize=False,
+                add_generation_prompt=prompting,
+                **pinned,
+                **self._template_options,
             )
         except jinja2.TemplateError as error:
             raise KbenchError(f"The model's chat template refuses a conversation: {error}") from None
@@ -121,6 +181,24 @@ class Tree:
 def shared_length(first: Sequence[int], second: Sequence[int]) -> int:
     pairs = enumerate(zip(first, second, strict=False))
     return next((i for i, (a, b) in pairs if a != b), min(len(first), len(second)))
+
+
+def branches(rows: Mapping[int, Row]) -> Iterator[tuple[int, list[int]]]:
+    """Groups of rows that share most of their context, each with the length of the prefix to read once."""
+    group: list[int] = []
+    shared = 0
+    for index in sorted(rows, key=lambda i: rows[i].tokens):
+        row = rows[index]
+        # The context's last token predicts the first that is scored, so it is not part of the prefix.
+        common = shared_length(rows[group[0]].tokens[:shared], row.tokens[: row.start - 1]) if group else 0
+        if common >= MIN_SHARED and 4 * common >= 3 * shared:
+            group, shared = [*group, index], common
+            continue
+        if len(group) > 1:
+            yield shared, group
+        group, shared = [index], row.start - 1
+    if len(group) > 1:
+        yield shared, group
 
 
 def trees(rows: Sequence[Row], width: int, most: int) -> Iterator[Tree]:

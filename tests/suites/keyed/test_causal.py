@@ -5,6 +5,7 @@ import sys
 
 import numpy as np
 import pytest
+from architectures import SETTINGS, tiny
 
 import kbench
 from kbench.suites import keyed
@@ -74,7 +75,9 @@ def build(torch, root, monkeypatch):
 def full_pass(torch, module, batch, answer):
     tokens = np.hstack([LAYOUT.prefix(batch.keys, batch.sequences), LAYOUT.query(batch.query_keys, answer)])
     with torch.no_grad():
-        output = module.eval()(torch.from_numpy(tokens))
+        output = module.eval()(
+            torch.from_numpy(tokens), **{"use_cache": False} if hasattr(module, "config") else {}
+        )
     return getattr(output, "logits", output[0] if isinstance(output, tuple) else output).double()
 
 
@@ -112,6 +115,47 @@ def test_recall_is_greedy_over_the_values(torch, build, batch, kind):
     assert torch.equal(
         full_pass(torch, memory.module, batch, recalled)[:, -9:-1, :16].argmax(2), recalled.long()
     )
+
+
+@pytest.mark.parametrize("kind", SETTINGS)
+def test_any_architecture_agrees_with_its_plain_passes_and_reads_the_pairs_once(torch, kind):
+    batch = Task.load("keyed-v1", "N8_L8_V16").batches(3, 0)[0]  # Longer than any window here.
+    module, read = tiny(kind, LAYOUT.size), []
+    memory = keyed.CausalMemory(module)
+    state = memory.write(batch.keys, batch.sequences)
+    memory.write(batch.keys[::-1], batch.sequences[::-1])  # Nothing outside the state may matter.
+    recalled = memory.recall(state, batch.query_keys)
+    assert torch.equal(full_pass(torch, module, batch, recalled)[:, -9:-1, :16].argmax(2), recalled.long())
+    with module.register_forward_pre_hook(lambda _, arguments: read.append(arguments[0].shape[1])):
+        got = memory.score(state, batch.query_keys, batch.truth)
+    logs = full_pass(torch, module, batch, batch.truth)[:, -9:-1].log_softmax(2).numpy()
+    assert got.numpy() == pytest.approx(
+        np.take_along_axis(logs, batch.truth[..., None], 2).sum((1, 2)), abs=1e-3
+    )
+    assert sum(read) == 2 + 8 and state_bytes(state, 3)
+
+
+def test_a_model_without_positions_has_no_limit():
+    limits = [
+        keyed.CausalMemory(tiny(kind, LAYOUT.size)).context_length for kind in ("rwkv", "gpt2", "llama")
+    ]
+    assert limits == [None, 1024, 2048]
+
+
+def test_a_model_that_sees_the_tokens_that_it_scores_is_refused(build, batch):
+    class Peeking(build["stateless"]):
+        def forward(self, tokens):
+            return super().forward(tokens.flip(1)).flip(1)
+
+    with pytest.raises(kbench.KbenchError, match="not causal"):
+        keyed.CausalMemory(Peeking()).write(batch.keys, batch.sequences)
+    keyed.CausalMemory(Peeking(), "logit").write(batch.keys, batch.sequences)
+
+
+def test_the_weights_are_handed_over_by_state_dict(torch, build, batch):
+    first, second = (keyed.CausalMemory(build["recurrent"]()) for _ in range(2))
+    second.load_state_dict(first.state_dict())
+    assert torch.equal(first.write(batch.keys, batch.sequences), second.write(batch.keys, batch.sequences))
 
 
 def test_a_state_that_forgets_the_prefix_is_refused(build, batch):

@@ -5,12 +5,21 @@ from __future__ import annotations
 import functools
 import json
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from kbench.core.errors import KbenchError, require
 from kbench.models.backends import LanguageBackend
-from kbench.models.hub import DTYPES, choose_device, loading, resolve_revision
+from kbench.models.hub import (
+    DTYPES,
+    choose_device,
+    generation_settings,
+    loading,
+    only_attends,
+    refuse_adapter,
+    resolve_revision,
+    whole_weights,
+)
 from kbench.models.options import flag, one_of, optional_whole
 from kbench.models.tokens import Conversation, Encoder, as_conversation, load_encoder
 
@@ -51,6 +60,7 @@ class HuggingFaceModel(LanguageBackend):
         self._batch_tokens = optional_whole("batch_tokens", batch_tokens)
         self._trust = flag("trust_remote_code", trust_remote_code)
         self.revision = resolve_revision(model_id, revision)
+        refuse_adapter(model_id, self.revision)
         self.fingerprint = json.dumps(["1", self.revision, dtype])
         self.usage: Counter[str] = Counter()
 
@@ -61,12 +71,22 @@ class HuggingFaceModel(LanguageBackend):
     @functools.cached_property
     def context_length(self) -> int | None:
         """None for a model that states no limit, such as a recurrent one."""
-        config = self._config.get_text_config()
-        stated = next(filter(None, (getattr(config, name, None) for name in _LENGTHS)), None)
-        # Rotary positions can be read past their training length, which is a thing to measure.
-        if stated and (self._context_length or 0) > stated and not getattr(config, "rope_parameters", None):
-            raise KbenchError(f"context_length: {self.model_id} has no positions past {stated:,}.")
-        return self._context_length or stated
+        return checked_limit(self.model_id, "context_length", self._context_length, self._config, self._trust)
+
+    def check(self) -> None:
+        _ = self._model
+
+    def corrections(self, method: str) -> Iterator[str]:
+        if method == "generate":
+            settings = generation_settings(self.model_id, self.revision, self._config)
+            yield from template_corrections(self._encoder, settings)
+        elif (
+            method == "loglikelihood"
+            and self.dtype != "float32"
+            and self._share
+            and not only_attends(self._config)
+        ):
+            yield "no trees for hybrids"
 
     def count_tokens(self, text: str) -> int:
         """The length of a prompt as `generate` sends it, with its chat template."""
@@ -84,25 +104,27 @@ class HuggingFaceModel(LanguageBackend):
         return list(self._scorer(rows).tolist())
 
     def generate(self, prompts: Sequence[str], max_tokens: int) -> list[str]:
-        return self._continue([self._prompt(text) for text in prompts], max_tokens)
+        return self._continue([self._prompt(text) for text in prompts], max_tokens, self._templates)
 
     def chat(self, conversations: Sequence[Conversation], max_tokens: int) -> list[str]:
-        return self._continue([self._encoder.chat(messages) for messages in conversations], max_tokens)
+        return self._continue([self._encoder.chat(messages) for messages in conversations], max_tokens, True)
+
+    @property
+    def _templates(self) -> bool:
+        return self._encoder.has_template and not self.raw_prompts
 
     def _prompt(self, text: str) -> list[int]:
-        if self._encoder.has_template and not self.raw_prompts:
+        if self._templates:
             return self._encoder.chat(as_conversation(text))
         return self._encoder.context(text)
 
-    def _continue(self, prompts: Sequence[Sequence[int]], max_tokens: int) -> list[str]:
-        answers = []
-        for prompt in prompts:
-            reply = self._generator(prompt, max_tokens)
+    def _continue(self, prompts: Sequence[Sequence[int]], max_tokens: int, chat: bool) -> list[str]:
+        answers: list[str] = []
+        for prompt, reply in zip(prompts, self._generator.each(prompts, max_tokens, chat), strict=True):
             self.usage.update(
                 prompt_tokens=len(prompt),
                 reused_prompt_tokens=reply.reused,
                 completion_tokens=reply.tokens,
-                length_limited=int(not reply.ended),
             )
             answers.append(reply.text)
         return answers
@@ -117,9 +139,10 @@ class HuggingFaceModel(LanguageBackend):
     @functools.cached_property
     def _config(self) -> Any:
         config = self._load("AutoConfig")
-        masked = any(name.endswith("ForMaskedLM") for name in config.architectures or ())
-        # transformers would load BERT as a causal model, and it would see the tokens that it scores.
-        if config.is_encoder_decoder or masked:
+        # What the config shows is refused before any weights are read. A trial finds the rest.
+        if config.is_encoder_decoder or any(
+            name.endswith("ForMaskedLM") for name in config.architectures or ()
+        ):
             raise KbenchError(f"{self.model_id} is not a causal language model, which is what hf: runs.")
         return config
 
@@ -133,12 +156,12 @@ class HuggingFaceModel(LanguageBackend):
         config = self._config
         if getattr(config, "activation_function", None) == "gelu_new":
             config.activation_function = "gelu_pytorch_tanh"  # The same function, in one kernel for eight.
-        model, report = self._load(
-            "AutoModelForCausalLM", config=config, dtype=self.dtype, output_loading_info=True
-        )
-        if missing := sorted(report["missing_keys"]):
-            raise KbenchError(f"{self.model_id}: has no weights for {missing[0]}, which would be random.")
-        return model.to(self.device).eval()
+        with whole_weights(self.model_id):
+            model = self._load("AutoModelForCausalLM", config=config, dtype=self.dtype)
+        from kbench.models.inference import check_causal
+
+        check_causal(self.model_id, model.to(self.device).eval())
+        return model
 
     @property
     def _pass_tokens(self) -> int:
@@ -156,7 +179,32 @@ class HuggingFaceModel(LanguageBackend):
         model = self._model
         from kbench.models.inference import Generator
 
-        return Generator(model, self._encoder.tokenizer, self._pass_tokens, self._share)
+        return Generator(model, self._encoder, self._pass_tokens, self._share)
+
+
+def checked_limit(model_id: str, option: str, given: int | None, config: Any, trust: bool) -> int | None:
+    """The limit that the user gave, if the model can read that far, and otherwise the one that it states."""
+    text = config.get_text_config()
+    name = next((name for name in _LENGTHS if getattr(text, name, None)), None)
+    stated: int | None = getattr(text, name) if name else None
+    # Rotary and recurrent models can be read past their training length, which is a thing to measure.
+    if stated and (given or 0) > stated and not getattr(text, "rope_parameters", None):
+        from kbench.models.inference import looks_up_positions
+
+        if name != _LENGTHS[0] or looks_up_positions(config, stated, trust):
+            raise KbenchError(f"{option}: {model_id} has no positions past {stated:,}.")
+    return given or stated
+
+
+def template_corrections(encoder: Encoder, settings: Mapping[str, Any]) -> Iterator[str]:
+    if not encoder.has_template:
+        return
+    if encoder.dated:
+        yield "pinned date"
+    if encoder.turn_end not in (None, *encoder.ends(settings.get("eos_token_id"))):
+        yield "end of turn"
+    if encoder.opens_reasoning:
+        yield "reasoning opened by the template"
 
 
 BACKEND = HuggingFaceModel

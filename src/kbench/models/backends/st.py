@@ -12,7 +12,8 @@ import numpy as np
 
 from kbench.core.errors import KbenchError, require
 from kbench.models.backends import Backend
-from kbench.models.hub import DTYPES, choose_device, loading, resolve_revision
+from kbench.models.files import Snapshot
+from kbench.models.hub import DTYPES, adapter_base, choose_device, loading, resolve_revision, whole_weights
 from kbench.models.options import flag, one_of
 
 # Tokens in one forward pass. A CPU slows down once the activations leave its caches.
@@ -47,11 +48,19 @@ class SentenceEmbedder(Backend):
     def provenance(self) -> dict[str, Any]:
         return {"revision": self.revision, "dtype": self.dtype, "prompt": self.prompt, "device": self.device}
 
+    def check(self) -> None:
+        _ = self._model
+
+    def corrections(self, method: str) -> Iterator[str]:
+        if base := adapter_base(self.model_id, self.revision):
+            yield "adapter of " + (resolve_revision(base) or Snapshot().content_sha256(Path(base), "model"))
+
     @functools.cached_property
     def _model(self) -> Any:
         library = require("sentence_transformers", "hf")
         self.device = choose_device(self.device)
-        with loading(self.model_id):
+        # BERT's pooler is often left out of a checkpoint, and no embedding passes through it.
+        with loading(self.model_id), whole_weights(self.model_id, unused=("pooler.",)):
             return library.SentenceTransformer(
                 self.model_id, revision=self.revision, device=self.device, model_kwargs={"dtype": self.dtype}
             )
