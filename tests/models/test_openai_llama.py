@@ -53,3 +53,11 @@ def test_neither_a_prompt_nor_its_answer_is_cut_to_the_servers_context(url):
         generate(model, ["one two " * 200], 5)
     with pytest.raises(KbenchError, match="context is too short"):
         generate(model, ["one two " * 124], 50)
+
+
+def test_llama_cpp_gets_the_recall_metrics_of_keyed_text(cli, url, summary_of):
+    flags = ["--task", "N1_L8_V16", "--limit", 3, "--output", "run", "-O", "raw_prompts=true"]
+    flags += ["--model", "openai:smol", "-O", f"base_url={url}", "-O", "max_tokens=10"]
+    assert "gives no log-likelihoods" in cli("run", "--protocol", "keyed-text-v1", *flags).stderr
+    metrics = {metric["name"]: metric["value"] for metric in summary_of("run")["metrics"]}
+    assert metrics.keys() == {"recall_exact", "recall_token"} and metrics["recall_token"] > 0.5

@@ -26,7 +26,7 @@ from kbench.core.suite import Compute
 from kbench.models import options
 from kbench.models.backends import Backend
 from kbench.models.cache import ModelCache, NoCache
-from kbench.models.replies import Answer, final_answer
+from kbench.models.replies import Answer, CannotScore, final_answer
 from kbench.models.tokens import Conversation
 
 __all__ = ["Client", "Pair", "Prompt", "final_answer"]
@@ -77,6 +77,24 @@ class Client:
     def requests_at_once(self) -> int:
         """How many prompts a server takes at once. Any other model is called by one thread."""
         return (self.whole("concurrency") or 1) if self._served("generate") else 1
+
+    def can_score(self) -> bool:
+        """Whether the model gives log-likelihoods. A server shows that only when it is asked for one."""
+        if not (isinstance(model := self.model, Backend) and self.offers("loglikelihood")):
+            return self.offers("loglikelihood")
+
+        def tried() -> bytes:
+            try:
+                self._call("loglikelihood", [("One", " two")])
+            except (CannotScore, NotImplementedError):
+                return b""
+            return b"yes"
+
+        if model.scores is None:
+            model.scores = bool(self._remembered("scores", tried))
+        if not model.scores:
+            model.tell_once(f"{model.model_id} gives no log-likelihoods, so their metrics are left out.")
+        return model.scores
 
     def budget(self, default: int) -> int:
         """The most tokens of one answer."""
@@ -207,15 +225,19 @@ class Client:
         """The cache must not answer for a checkpoint that is refused, so it records which ones passed."""
         if isinstance(model := self.model, Backend) and not model.checked:
 
-            def check(_: object) -> list[bytes]:
+            def check() -> bytes:
                 model.check()
-                return [b""]
+                return b""
 
-            uncounted = copy.copy(self.cache)
-            uncounted.counts = Counter()
-            uncounted.fetch("checkpoint", ["passed"], check)
+            self._remembered("checkpoint", check)
             model.checked = True
         return self.cache.fetch(kind, inputs, compute)
+
+    def _remembered(self, name: str, find_out: Callable[[], bytes]) -> bytes:
+        """A fact about the model, which the cache keeps but does not count among the answers."""
+        uncounted = copy.copy(self.cache)
+        uncounted.counts = Counter()
+        return uncounted.fetch("fact", [name], lambda _: [find_out()])[0]
 
     def _unpacked(self, raw: bytes) -> str:
         """An answer's text. Its outcome is counted here, so that one from the cache counts too."""

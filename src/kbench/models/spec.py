@@ -29,6 +29,10 @@ class ModelRules:
     models: Mapping[str, Callable[..., object]]  # The built-in ones.
     default_model: str
 
+    def elsewhere(self, client: Client) -> str:
+        """For a model that lacks `methods`: the protocol that it may have been meant for."""
+        return ""
+
     def adapted(self, own: object) -> object:
         """The model, or its factory, that is made of a user's object."""
         return own
@@ -134,7 +138,8 @@ class Recipe:
                 client = Client(copy.deepcopy(self.target))
         if missing := [name.replace("|", " or ") for name in self.suite.methods if not client.offers(name)]:
             raise KbenchError(
-                f"{self.spec} has no method {' and no '.join(missing)}, which this protocol needs."
+                f"{self.spec} has no method {' and no '.join(missing)}, which this protocol needs. "
+                f"{self.suite.elsewhere(client)}".rstrip()
             )
         return client
 

@@ -22,6 +22,7 @@ class Backend:
     open_options: ClassVar[bool] = False  # Options that no class here names go on to a library.
     concurrency = 16  # A server's requests at once, or the prompts in one call to a local model.
     checked = False  # Whether `check` is known to pass.
+    scores: bool | None = None  # Whether it gives log-likelihoods, once that is known.
 
     def __init__(self, model_id: str) -> None:
         self.model_id = model_id

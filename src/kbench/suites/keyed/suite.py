@@ -59,6 +59,12 @@ class KeyedSuite(Suite, Trains, Audits, Exports, Illustrates, Headlines, Bounds)
     export_splits = SPLITS
     independent_units = True
 
+    def elsewhere(self, client: Client) -> str:
+        language = client.offers("generate|loglikelihood")
+        return (
+            "A language model takes these samples as text: use --protocol keyed-text-v1." if language else ""
+        )
+
     def under(self, protocol: Protocol) -> Suite:
         return MixerSuite(protocol) if "training" in protocol.settings else self
 
