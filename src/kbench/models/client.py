@@ -223,7 +223,9 @@ class Client:
 
     def _fetch(self, kind: str, inputs: Sequence[Any], compute: Compute) -> list[bytes]:
         """The cache must not answer for a checkpoint that is refused, so it records which ones passed."""
-        if isinstance(model := self.model, Backend) and not model.checked:
+        if isinstance(model := self.model, Backend) and not (
+            model.checked or isinstance(self.cache, NoCache)
+        ):
 
             def check() -> bytes:
                 model.check()
