@@ -310,7 +310,7 @@ def _decoded(raw: bytes, place: str) -> str:
 
 def _json_object(line: str, place: str) -> dict[str, Any]:
     try:
-        row = json.loads(line, object_pairs_hook=distinct_keys)
+        row = json.loads(line.rstrip(), object_pairs_hook=distinct_keys)
     except json.JSONDecodeError as error:
         cause = f"column {error.colno}: not valid JSON: {error.msg.removesuffix(' at')}"
         raise KbenchError(f"{place}: {cause}. Write one whole object a line.") from None

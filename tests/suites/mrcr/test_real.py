@@ -22,7 +22,7 @@ def test_a_real_server_takes_the_chat_style(variant, llama_server):
 def test_smollm2_fits_4k_8k_and_is_refused_the_next_range(cli):
     command = ["run", "--protocol", "mrcr-synth-v1", "--model", f"hf:{MODEL}", "--dry-run"]
     error = cli(*command, "--task", "*_4K-8K", "--task", "2needle_8K-16K", status=2).stderr
-    assert "These tasks fit: 2needle_4K-8K, 4needle_4K-8K, 8needle_4K-8K." in error
+    assert "These fit: --task 2needle_4K-8K --task 4needle_4K-8K --task 8needle_4K-8K" in error
 
 
 def test_lengths_follow_a_users_tokenizer(exported, cli, variant, tmp_path):
