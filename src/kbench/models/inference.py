@@ -19,6 +19,7 @@ import torch
 import transformers
 
 from kbench.core.errors import KbenchError
+from kbench.core.progress import Progress
 from kbench.models.hub import only_attends
 from kbench.models.passes import (
     StatelessPass,
@@ -326,9 +327,13 @@ class Generator:
         else:
             # Without a config every layer keeps all its tokens, so one with a sliding window can rewind too.
             self.cache = transformers.DynamicCache()
-        for end in range(done + self.batch_tokens, len(prompt), self.batch_tokens):
-            piece = self._tensor([prompt[end - self.batch_tokens : end]])
-            self.model(input_ids=piece, use_cache=True, logits_to_keep=1, **{self._cache_name: self.cache})
+        if ends := range(done + self.batch_tokens, len(prompt), self.batch_tokens):
+            state = {self._cache_name: self.cache}
+            with Progress.within("reading a prompt", "tokens", len(prompt), done) as progress:
+                for end in ends:
+                    piece = self._tensor([prompt[end - self.batch_tokens : end]])
+                    self.model(input_ids=piece, use_cache=True, logits_to_keep=1, **state)
+                    progress.advance(self.batch_tokens)
         return {self._cache_name: self.cache}
 
     @functools.cached_property

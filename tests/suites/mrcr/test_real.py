@@ -7,8 +7,14 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TINY = {"tokens": [600, 1024], "transcripts": 1, "groups": 1}
 
 
-def test_hf_reuses_a_transcript_for_its_second_question(variant):
-    usage = kbench.run(variant(TINY), f"hf:{MODEL}", options={"max_tokens": 4})["usage"]
+def test_hf_reuses_a_transcript_for_its_second_question(cli, variant, summary_of, monkeypatch):
+    monkeypatch.setattr("kbench.core.progress.LINE_SECONDS", 0)
+    model = ["--model", f"hf:{MODEL}", "-O", "max_tokens=4"]
+    assert (
+        "reading a prompt: 384 of "
+        in cli("run", "--protocol", variant(TINY), *model, "--output", "run").stderr
+    )
+    usage = summary_of("run")["usage"]
     assert 0.45 < usage["reused_prompt_tokens"] / usage["prompt_tokens"] < 0.5
 
 

@@ -53,6 +53,7 @@ def preflight_choices(plans: Sequence[tuple[Job, Plan]], client: Client) -> None
 def ask_choices(job: Job, asked: Sequence[Question], client: Client) -> pa.Table:
     style, strip = ChoiceStyle(**job.settings), client.strip_reasoning
     rows, prompts = zip(*((q.row, prompt) for q in asked for prompt in style.prompts(q)), strict=True)
-    answers = client.generate(job, prompts, client.budget(style.max_tokens), rows[0])
+    first = rows[0] * len(asked[0].item.options)  # Errors count prompts, as an export does.
+    answers = client.generate(job, prompts, client.budget(style.max_tokens), first)
     stored = [answer.encode(errors="surrogatepass") for answer in answers]
     return pa.table([rows, stored, [strip] * len(rows)], schema=ANSWERS)
