@@ -4,6 +4,7 @@ import hashlib
 import json
 import logging
 import sqlite3
+import threading
 import zlib
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -16,6 +17,7 @@ from kbench.core.suite import Compute
 
 T = TypeVar("T")
 log = logging.getLogger(__name__)
+_turn = threading.Lock()  # Left to SQLite, threads would sleep and retry where they can simply queue.
 _FILE = "answers-v1.sqlite"
 _TABLE = (
     "CREATE TABLE IF NOT EXISTS answers (key BLOB PRIMARY KEY, answer BLOB NOT NULL, crc INTEGER NOT NULL)"
@@ -78,7 +80,11 @@ class ModelCache:
         # The default rollback journal, since WAL is unsafe on the network homes of clusters.
         try:
             self.path.parent.mkdir(parents=True, exist_ok=True)
-            with closing(sqlite3.connect(self.path, timeout=120, isolation_level="IMMEDIATE")) as db, db:
+            with (
+                _turn,
+                closing(sqlite3.connect(self.path, timeout=120, isolation_level="IMMEDIATE")) as db,
+                db,
+            ):
                 db.execute(_TABLE)
                 return work(db)
         except (OSError, sqlite3.Error) as error:
