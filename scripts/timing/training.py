@@ -1,25 +1,28 @@
-"""Keyed for trained memories: the training stream, the torch adapter's shared prefix, and the export."""
+"""Keyed for trained memories: the trainer and its stream, the adapter's shared prefix, and the export."""
 
 import sys
+import time
 from collections.abc import Iterator
 from pathlib import Path
 
-import numpy as np
-
+from kbench.core.protocol import Job, Protocol, changed, load_protocol
+from kbench.models.spec import recipe_for
+from kbench.suites.base import suite_of
 from kbench.suites.keyed import Task, TokenLayout
 from timing import ROOT, Measurement, kbench, seconds
 
 BATCH, STEPS = 1000, 100  # One epoch.
-LOOPED = 5000
+TIMED_STEPS = 200
 
 
 def measure(scratch: Path) -> Iterator[Measurement]:
     yield from stream()
+    yield from trainer(scratch)
     yield from adapter()
-    cost = kbench("export", "--protocol", "keyed-v1", "--output", scratch)
+    cost = kbench("export", "--protocol", "keyed-v1", "--output", scratch / "export")
     yield Measurement("export of all 2.4 million samples", cost.seconds, "s")
     yield Measurement("  peak memory", cost.megabytes, "MB", at_most=1500)
-    yield Measurement("  on disk", sum(p.stat().st_size for p in scratch.glob("*/*")) / 1e6, "MB")
+    yield Measurement("  on disk", sum(p.stat().st_size for p in scratch.glob("export/*/*")) / 1e6, "MB")
 
 
 def stream() -> Iterator[Measurement]:
@@ -30,27 +33,42 @@ def stream() -> Iterator[Measurement]:
     task = Task.load("keyed-v1", "N8_L8_V16")
     first = rate(task, BATCH)  # This epoch also draws and hashes the train split.
     later, small = rate(task, BATCH), rate(task, 128)
-    looped = LOOPED / seconds(_per_sample)
     yield Measurement("N8_L8 stream, batches of 1,000, first epoch", first, "samples/s")
-    yield Measurement("  later epochs", later, "samples/s", at_least=200_000)
+    yield Measurement("  later epochs", later, "samples/s")
     yield Measurement("  later epochs, batches of 128", small, "samples/s")
-    yield Measurement("a Python loop that draws one sample at a time", looped, "samples/s")
-    yield Measurement(
-        "  the slowest of the three over that loop", min(first, later, small) / looped, "x", at_least=20
+
+
+def trainer(scratch: Path) -> Iterator[Measurement]:
+    only = {"settings.training.schedule": [{"n_items": 8, "from": 0}]}
+    for name, changes in {"keyed-arch-v1": only, "keyed-stages-v1": {}}.items():  # N = 1 has the least work.
+        yield from steps(changed(load_protocol(name), changes))
+    short = scratch / "short.json"
+    settings = ("--set", "name=short", "--set", "settings.training.tokens=500000")
+    kbench("protocol", "freeze", "keyed-arch-v1", "--output", short, *settings)
+    cost = kbench("run", "--protocol", short, "--output", scratch / "run", "--no-cache")
+    yield Measurement("gdn2 trained on 500,000 tokens, and scored on N = 1 to 64", cost.seconds, "s")
+    yield Measurement("  peak memory", cost.megabytes, "MB", at_most=2000)
+
+
+def steps(protocol: Protocol) -> Iterator[Measurement]:
+    """The stream's time is taken inside the steps, so it includes drawing the first epoch's chunks."""
+    suite, drawing = suite_of(protocol), []
+    loop = suite.trainer(
+        Job(protocol, "N1_L8_V16", protocol.seed), recipe_for(suite, "gdn2", {}).build(), None
     )
+    loop.step()  # It may compile the kernels.
+    first, questions = loop.at.tokens, loop.questions
 
+    def timed() -> object:
+        begun = time.perf_counter()
+        drawn = questions()
+        drawing.append(time.perf_counter() - begun)
+        return drawn
 
-def _per_sample() -> None:
-    rng = np.random.default_rng(0)
-    for _ in range(LOOPED):
-        rng.choice(2048, 8, replace=False)
-        sequences, query = rng.integers(0, 16, (8, 8)), rng.integers(8)
-        negatives = list(sequences[rng.choice([i for i in range(8) if i != query], 4, replace=False)])
-        for _ in range(4):
-            changed = rng.random(8) < 1 / 7
-            changed[rng.integers(8)] = True
-            negatives.append((sequences[query] + changed * rng.integers(1, 16, 8)) % 16)
-        np.stack(negatives)
+    loop.questions = timed
+    spent = seconds(lambda: [loop.step() for _ in range(TIMED_STEPS)])
+    yield Measurement(f"{protocol.id}, gdn2: training", (loop.at.tokens - first) / spent, "tokens/s")
+    yield Measurement("  the data stream's share of a step", 100 * sum(drawing) / spent, "%", at_most=5)
 
 
 def adapter() -> Iterator[Measurement]:

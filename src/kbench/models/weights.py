@@ -213,10 +213,12 @@ class TrainingFolder:
         sources = [f"source/{name}" for name in (code["files"] if code else ())]
         return [MODEL, *sources, *(name for stage in stages for name in _stage_files(stage))]
 
-    def pack(self, without: Iterable[str] = ()) -> dict[str, bytes]:
-        """The stages and the checkpoint, less the stages named: all that another machine needs to go on."""
-        names = [name for stage in self.stages().keys() - {*without} for name in _stage_files(stage)]
-        names += [checkpoint.name] if (checkpoint := self.checkpoint()) else []
+    def pack(self, stages: Iterable[str] | None = None, checkpoint: bool = True) -> dict[str, bytes]:
+        """These stages (by default all) and the checkpoint: all that another machine needs to go on."""
+        names = [
+            name for stage in (self.stages() if stages is None else stages) for name in _stage_files(stage)
+        ]
+        names += [last.name] if checkpoint and (last := self.checkpoint()) else []
         return {name: (self.path / name).read_bytes() for name in names}
 
     def unpack(self, files: Mapping[str, bytes]) -> None:

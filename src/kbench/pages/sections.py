@@ -4,7 +4,7 @@ import functools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from kbench.core.figures import Chart, Exhibit, Gallery, Panel, Series, Table
+from kbench.core.figures import Chart, Exhibit, Gallery, Panel, Point, Series, Table
 from kbench.core.summary import AuditVerdict, Result
 from kbench.leaderboard.standings import IMPOSSIBLE, Division, Ranking, disclosed
 from kbench.pages.tables import TIES, Cell, PageTable, Score
@@ -41,6 +41,7 @@ def figure_sections(results: Sequence[Result]) -> Iterator[Section]:
         blocks = blocks_of(exhibits_of(own))
         if not any(isinstance(block, Chart) for block in blocks):
             blocks.insert(0, _overview(own))
+        blocks += blocks_of(_training_exhibits([result for result in own if result.summary.training]))
         if len(suites) > 1:
             blocks = [
                 replace(block, name=f"{suite}-{block.name.removeprefix(f'{suite}-')}") for block in blocks
@@ -48,6 +49,36 @@ def figure_sections(results: Sequence[Result]) -> Iterator[Section]:
         yield Section(
             f"Figures: {suite}" if len(suites) > 1 else "Figures", blocks, deviations=_shared_deviations(own)
         )
+
+
+def _training_exhibits(results: Sequence[Result]) -> Iterator[Exhibit]:
+    curves: dict[str, dict[str, list[Point]]] = {}
+    rows = []
+    for result in results:
+        training = result.summary.training
+        for stage in training["stages"]:
+            for name, points in stage["curves"].items():
+                own = curves.setdefault(name, {}).setdefault(result.label, [])
+                own += [Point(tokens / 1e6, value) for _, tokens, value in points]
+        tokens = "unknown" if training["tokens"] is None else training["tokens"]
+        rows.append(
+            [result.label, training["protocol"], training["parameters"], tokens, round(training["seconds"])]
+        )
+    panels = [
+        Panel(
+            "Training loss" if name == "loss" else f"Validation: {name}",
+            "Tokens read, millions",
+            name.partition(" ")[0],
+            [Series(label, points) for label, points in curves[name].items()],
+            fraction=name != "loss",
+        )
+        for name in sorted(curves, key=lambda name: name != "loss")
+    ]
+    caption = "The loss is on the samples of the moment, so it rises when harder ones begin."
+    yield Chart("training-curves", "Training", caption, panels)
+    columns = ["Model", "Trained under", "Parameters", "Tokens", "Seconds"]
+    caption = "Seconds are the wall time of training, on the machine of each run."
+    yield Table("training-cost", "The cost of training", caption, columns, rows)
 
 
 def _shared_deviations(results: Sequence[Result]) -> list[str]:

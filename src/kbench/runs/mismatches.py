@@ -84,11 +84,11 @@ def builtin_mismatches(model: ModelRecord, protocol: Protocol) -> Iterator[str]:
         return
     if not getattr(builtin, "reproducible", True):  # It replays a user's answers, under the user's word.
         return
-    # One that would download or read a file is not built. Its class speaks for it.
+    # One that would download, read a file or need torch is not built. Its class speaks for it.
     plain = has_plain_options(model)
     try:
         recipe = recipe_for(suite, model.spec, model.options if plain else {})
-        built = plain and not getattr(builtin, "downloads", False)
+        built = plain and not any(getattr(builtin, need, False) for need in ("downloads", "trains"))
         expected = identify(recipe, recipe.build() if built else Client(getattr(builtin, "func", builtin)))
     except KbenchError as error:
         yield f"the model's options are not those of {model.spec}: {error}"

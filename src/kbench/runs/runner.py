@@ -203,8 +203,8 @@ class Runner:
 
     def execute(self) -> Summary:
         with self.folder.owned(self.identity, self.hint), without_exit():
-            if self.training.pending:  # What would fail in scoring must not fail only after the training.
-                self.suite.preflight([(job, checked_plan(job)) for job in self.training.jobs], self.client)
+            for job in self.training.jobs if self.training.pending else ():
+                checked_plan(job)  # Bad data must not show only after the training.
             self.training.run(self.execution.progress, self.execution.tensorboard)
             earlier = earlier_run(self.folder)
             tasks = self._open_tasks(earlier, mend=True)

@@ -143,13 +143,14 @@ class Training:
         ours, theirs = self.folder.stages(), self.shared.stages()
         if any(theirs.get(name, stage).sha256 != stage.sha256 for name, stage in ours.items()):
             return None
-        if new := [name for name in theirs if name not in ours]:
-            log.info(
-                "An earlier run trained %s, so its weights are used: %s.", self.record.id, ", ".join(new)
-            )
+        # No later stage than the run asks for, since `trained:RUN` takes the last.
+        needed = {self.stage_name(job.task) for job in self.jobs}
+        goes_on = self.by_protocol and not needed <= {*ours, *theirs}
+        if new := [s.name for s in leading_to(theirs if goes_on else needed, theirs) if s.name not in ours]:
+            log.info("Using the weights of an earlier run (%s). --no-cache trains anew.", ", ".join(new))
             self._save_model()
-        self.folder.unpack(self.shared.pack(without=ours))
-        self.shared.unpack(self.folder.pack(without=theirs))
+        self.folder.unpack(self.shared.pack(new, checkpoint=goes_on))
+        self.shared.unpack(self.folder.pack(ours.keys() - theirs.keys()))
         return self.shared
 
     def _trainer(self) -> Trainer:

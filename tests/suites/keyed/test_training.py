@@ -4,6 +4,7 @@ import pickle
 from pathlib import Path
 
 import numpy as np
+import pyarrow.parquet as pq
 import pytest
 
 import kbench
@@ -31,6 +32,53 @@ class Learner:
     def score(self, state, keys, candidates):
         return np.zeros(len(keys))
 """
+WEIGHTED = """
+import os
+from pathlib import Path
+import numpy as np
+
+class Weighted:
+    '''Its training never repeats, and every score is the number that it drew.'''
+
+    fingerprint = "1"
+
+    def __init__(self, curriculum=False, stores=True, loads=True):
+        self.curriculum, self.loads, self.draw = curriculum, loads, np.zeros(1)
+        if not stores:
+            self.state_dict = None
+
+    def prepare(self, task):
+        if not self.draw.any():
+            self.draw = np.array([1.0 + int.from_bytes(os.urandom(6))])
+        if task.n_items == 32 and Path("fail").exists():
+            raise OSError("interrupted")
+        with open("log", "a") as log:
+            print(task.n_items, file=log)
+
+    def state_dict(self):
+        return {"draw": self.draw}
+
+    def load_state_dict(self, arrays):
+        if self.loads:
+            self.draw = arrays["draw"]
+
+    def write(self, keys, sequences):
+        return np.empty((len(keys), 0))
+
+    def score(self, state, keys, candidates):
+        return self.draw.repeat(len(keys))
+"""
+
+
+@pytest.fixture
+def weighted():
+    Path("weighted.py").write_text(WEIGHTED, encoding="utf-8")
+    return "weighted.py:Weighted"
+
+
+def draw_behind(run, task):
+    [draw] = set(pq.read_table(Path(run, "outputs", task))["score_0"].to_pylist())
+    return draw
 
 
 @pytest.fixture(scope="module")
@@ -148,6 +196,59 @@ def test_a_curriculum_carries_one_model_and_is_replayed_on_resuming(cli, small, 
     assert logged() == ["2", "2 8", "2 8 32"] * 2
     assert "another" in cli(*flags, "--task", "few", status=2).stderr
     assert "one process" in cli(*flags, "--workers", 2, status=2).stderr
+
+
+def test_a_resumed_curriculum_is_scored_on_one_training(cli, small, weighted, summary_of):
+    flags = ["run", "--protocol", small, "--model", weighted, "-O", "curriculum=true", "--output"]
+    for stores in ("true", "false"):
+        Path("fail").touch()
+        cli(*flags, stores, "-O", f"stores={stores}", status=2)
+        Path("fail").unlink()
+        cli(*flags, stores, "-O", f"stores={stores}")
+        assert len({draw_behind(stores, task) for task in summary_of(stores)["data_sha256"]}) == 1
+        cli("verify", stores)
+
+
+def test_prepared_weights_serve_validation_audit_and_trained(cli, small, weighted, summary_of):
+    flags = ["run", "--protocol", small, "--model", weighted]
+    cli(*flags, "--split", "validation", "--output", "validation", "--workers", 2)
+    cli(*flags, "--output", "test")
+    cli("audit", "test", "--trust")
+    assert "--trust" in cli("run", "--protocol", small, "--model", "trained:test", status=2).stderr
+    Path("weighted.py").unlink()
+    cli(
+        "run",
+        "--protocol",
+        small,
+        "--model",
+        "trained:test",
+        "-O",
+        "stage=N8_L4_V16",
+        "--trust",
+        "--output",
+        "a",
+    )
+    assert sorted(logged()) == ["2", "32", "8"]
+    assert summary_of("test")["training"] == summary_of("validation")["training"]
+    assert summary_of("test")["training"]["parameters"] == 1
+    assert (
+        draw_behind("a", "N2_L4_V16") == draw_behind("test", "N8_L4_V16") != draw_behind("test", "N2_L4_V16")
+    )
+    cli("verify", "test")
+    cli("verify", "a")
+
+
+def test_no_cache_trains_anew(cli, small, weighted):
+    for output, flags in ("a", ()), ("b", ("--no-cache",)):
+        cli("run", "--protocol", small, "--model", weighted, "--task", "N2*", "--output", output, *flags)
+    assert draw_behind("a", "N2_L4_V16") != draw_behind("b", "N2_L4_V16")
+
+
+def test_weights_that_are_not_the_whole_model_are_not_reused(cli, small, weighted, summary_of):
+    flags = ["run", "--protocol", small, "--model", weighted, "-O", "loads=false", "--task", "N2*"]
+    assert "state_dict lacks something" in cli(*flags, "--output", "a").stderr
+    cli(*flags, "--output", "b")
+    assert logged() == ["2", "2"] and "training" not in summary_of("a")
 
 
 def test_the_token_layout():

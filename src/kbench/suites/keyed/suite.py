@@ -8,6 +8,7 @@ from pathlib import Path
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, cast
 
+from kbench.core.errors import KbenchError
 from kbench.core.headline import Headline, Placement
 from kbench.core.suite import Check, Job, Lifetime, Plan, Scores, Unit
 from kbench.suites.base import Audits, Bounds, Client, Copies, Exports, Headlines, Illustrates, Suite, Trains
@@ -194,8 +195,9 @@ class MixerSuite(KeyedSuite):
             else Shape.of(job.protocol, job.task).name
         )
 
-    def weights(self, job: Job, client: Client, build: Callable[[], Client]) -> None:
-        return None
+    def prepare(self, job: Job, client: Client) -> None:
+        if self.learns(client):  # Or the weights of the task before would answer.
+            raise KbenchError(f"The weights for {job.task} are lost. Run again with --task {job.task}.")
 
     def trainer(self, job: Job, client: Client, checkpoint: bytes | None) -> Trainer:
         from kbench.suites.keyed.training.loop import loop_for

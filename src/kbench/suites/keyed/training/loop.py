@@ -123,7 +123,7 @@ class Loop(ABC):
 
     @abstractmethod
     def _ends_stage(self, tokens_before: int) -> bool:
-        """After a step: check on validation if that is due, and say whether the stage is over."""
+        """After a step: check on validation if it is time, and say whether the stage is over."""
 
     def step(self) -> Weights | None:
         at, begun, before = self.at, time.perf_counter(), self.at.tokens
@@ -190,7 +190,7 @@ class Loop(ABC):
 
     def _diverged(self, cause: str) -> DivergedError:
         return DivergedError(
-            f"Training diverged at step {self.at.steps + 1:,}, with lr={self.network.lr:g}: {cause}. "
+            f"Training diverged by step {self.at.steps + 1:,}, with lr={self.network.lr:g}: {cause}. "
             "Try a lower -O lr."
         )
 
@@ -261,10 +261,8 @@ class Loop(ABC):
                 chunk = Chunk(shape, self.job.protocol.seed, "validation", 0, len(samples))
                 marks = scoring.mark(samples, model.ask(client, shape.name, chunk, samples, size), "00")
                 value = scoring.outcomes(shape, marks)["acc9"].mean
-        except KbenchError as error:
-            if all(p.isfinite().all() for p in self.parameters):
-                raise
-            raise self._diverged("some weights are not finite") from error
+        except KbenchError as error:  # The mixer passed its check, so only outputs that are NaN are left.
+            raise self._diverged(str(error).rstrip(".")) from None
         self.module.train()
         self._record(("recall_exact" if recall else "acc9") + suffix, value)
         return value

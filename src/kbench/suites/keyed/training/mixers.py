@@ -32,6 +32,8 @@ _VERSION = "1"  # Of the built-in mixers, the backbone and the loop. Raise it wh
 class MixerFactory:
     """Builds the backbone around a mixer, which is a built-in's name, or a class or function of the width."""
 
+    trains = True
+
     def __init__(self, mixer: object, training: Budget | Stages) -> None:
         self.mixer, self.training = mixer, training
         trainer = {"lr": training.middle_rate, "seed": 0, "objective": "recall", "device": "cpu"}
