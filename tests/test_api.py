@@ -113,3 +113,10 @@ def test_the_main_job_loads_no_plotting_or_statistics_library(small):
     command = [sys.executable, "-c", script, "run", "--protocol", small, "--workers", "1"]
     loaded = subprocess.run(command, capture_output=True, text=True, check=True).stdout.split()
     assert "capacity" in loaded and not {"matplotlib", "scipy", "jinja2", "pandas"} & set(loaded)
+
+
+@pytest.mark.slow
+def test_the_manuals_example_runs(root):
+    example = (root / "docs/python.md").read_text(encoding="utf-8").split("```")[1].removeprefix("python")
+    exec(example.replace('tasks="items"', 'tasks="items", limit=200, workers=1'), {})
+    assert Path("over-n.pdf").read_bytes().startswith(b"%PDF")

@@ -193,23 +193,20 @@ def draw_panel(axes: Axes, plot: Plot, width: float, palette: Palette, variants:
 
 
 def _draw_limit(axes: Axes, limit: Series) -> None:
-    """Its label stands on the side that no result can reach: above it, and away from the slope."""
+    """Its label stands above its slope, where no result can be, or else runs down the panel's edge."""
     xs, ys = [float(point.x) for point in limit.points], [point.value for point in limit.points]
     axes.plot(xs, ys, color=GREY, lw=1.0, ls=(0, (3, 1.5)), zorder=1.8)
-    falls = ys[-1] < ys[0]
-    sloping = [i for i, y in enumerate(ys) if y < max(ys)] or [0]
-    i = sloping[0] if falls else sloping[len(sloping) // 2]
-    side, shift = ("left", 3) if falls and i < len(xs) - 2 else ("right", -2)
-    place: Any = {"xytext": (shift, 2), "textcoords": "offset points", "ha": side, "va": "bottom"}
-    if falls and side == "right":  # No room to its right: it stands at the panel's edge.
-        place["xytext"] = (6, 4)
-    axes.annotate(
-        clean(limit.label),
-        (xs[-1] if falls and side == "right" else xs[i], ys[i]),
-        size=6,
-        color=GREY,
-        **place,
-    )
+    sloping, label = [i for i, y in enumerate(ys) if y < max(ys)] or [0], clean(limit.label)
+    place: dict[str, Any]
+    if ys[-1] >= ys[0]:
+        i = sloping[len(sloping) // 2]
+        place = {"xy": (xs[i], ys[i]), "xytext": (-3, 2), "ha": "right", "va": "bottom"}
+    elif (i := sloping[0]) < 0.85 * (len(xs) - 1):
+        place = {"xy": (xs[i], ys[i]), "xytext": (3, 2), "ha": "left", "va": "bottom"}
+    else:
+        label = label.replace("\n", " ")
+        place = {"xy": (xs[-1], ys[0]), "xytext": (4, 0), "ha": "left", "va": "top", "rotation": -90}
+    axes.annotate(label, size=7, color=GREY, textcoords="offset points", **place)
 
 
 def _draw_series(

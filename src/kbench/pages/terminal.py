@@ -21,12 +21,7 @@ from kbench.models.spec import backend_defaults
 from kbench.suites.base import headlines_of, placement_of, suite_of
 
 _UNBOUNDED = 10_000
-_OUTCOMES = {
-    "refused": "refused",
-    "filtered": "filtered",
-    "length_limited": "out of budget",
-    "empty": "empty",
-}
+_OUTCOMES = {"refused": "refused or filtered", "length_limited": "out of budget", "empty": "empty"}
 _MOST_INTERVALS = 3  # Side by side. A wider grid would not fit a screen with them.
 
 

@@ -96,7 +96,7 @@ def test_the_ceiling_lies_above_every_recall_curve_and_capacity(results):
     shown = by_name([results[0]])
     for panel in shown["over-n"].panels[1:]:
         [ceiling], [window] = panel.limits, panel.series
-        assert ceiling.label == "480 bits" and ceiling.points[-1].value < 0.6
+        assert ceiling.label.endswith("480 bits") and ceiling.points[-1].value < 0.6
         assert all(top.value >= own.value for top, own in zip(ceiling.points, window.points, strict=True))
     recall = shown["capacity-against-bits"].panels[0]
     [point], [ceiling] = recall.series[0].points, recall.limits

@@ -74,7 +74,8 @@ def sweeps(shapes: Iterable[Shape]) -> list[Sweep]:
 
 def tracks_of(result: Result) -> dict[str, Sweep]:
     """The sweeps of each track that the result completes, under the track's name where it has just one."""
-    tracks, ran = {}, set(result.summary.tasks)
+    tracks: dict[str, Sweep] = {}
+    ran = set(result.summary.tasks)
     for track, tasks in result.protocol.tracks.items():
         shapes = [Shape.of(result.protocol, task) for task in tasks] if ran >= set(tasks) else []
         own = [sweep for sweep in sweeps(shapes) if len(sweep.shapes) > 1]

@@ -90,7 +90,8 @@ def _against_bits(results: Sequence[Result]) -> Chart:
                     variant = f"size {_trust(result)}" + (", never drops" if own.censored else "")
                     series.append(Series(result.label, [Point(bits, own.value, ends)], variant))
             series.sort(key=lambda one: one.variant)
-            limit = _capacity_ceiling(sweep, [bits for _, bits in sized]) if metric == "recall_exact" else []
+            sizes = [int(one.points[0].x) for one in series]
+            limit = _capacity_ceiling(sweep, sizes) if sizes and metric == "recall_exact" else []
             heading, axis = f"{title}, {sweep.fixed}", _AXES[sweep.axis]
             panels.append(
                 Panel(heading, "State, bits", axis, series, "dots", True, False, limits=limit, log_y=True)
@@ -114,7 +115,10 @@ def _capacity_ceiling(sweep: Sweep, sizes: Sequence[int]) -> list[Series]:
 
 def _ceilings(sweep: Sweep, metric: str, sizes: Iterable[int]) -> list[Series]:
     return [
-        Series(f"{bits:,} bits", [Point(sweep.x(s), limits.ceiling(s, metric, bits)) for s in sweep.shapes])
+        Series(
+            f"ceiling,\n{bits:,} bits",
+            [Point(sweep.x(s), limits.ceiling(s, metric, bits)) for s in sweep.shapes],
+        )
         for bits in sizes
     ]
 
