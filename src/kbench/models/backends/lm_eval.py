@@ -93,17 +93,15 @@ class HarnessModel(LanguageBackend):
     def corrections(self, method: str) -> Iterator[str]:
         if self.backend in _SERVED:
             yield "replies are checked"
-        if (
-            method != "generate"
-            or self.backend not in (*_TRANSFORMERS, "vllm")
-            or "gguf_file" in self.options
-        ):
+        if method != "generate" or self.backend not in (*_TRANSFORMERS, "vllm"):
+            return
+        if self.options.keys() & {"gguf_file", "subfolder"}:
+            yield "not inspected"
             return
         name, revision = self.options["pretrained"], self.options.get("revision")
-        place = {"revision": revision, "subfolder": self.options.get("subfolder", "")}
         with hub.loading(name):
             config = require("transformers", "hf").AutoConfig.from_pretrained(
-                name, trust_remote_code=self._trust, **place
+                name, revision=revision, trust_remote_code=self._trust
             )
         settings = hub.generation_settings(name, revision, config)
         own = self.options.get("tokenizer")
