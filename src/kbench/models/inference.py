@@ -11,6 +11,7 @@ import inspect
 import itertools
 import logging
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -232,7 +233,10 @@ class Generator:
     @torch.inference_mode()
     def __call__(self, prompt: Sequence[int], max_tokens: int, chat: bool = False) -> Reply:
         if not (self.share and self.rewinds):
-            return self._generate([prompt], max_tokens, chat, 0, use_cache=self._caches)[0]
+            # Early in version 5, Mamba's cache is wrong after a prompt shorter than its convolution.
+            return self._generate([prompt], max_tokens, chat, 0, use_cache=len(prompt) > 3 and self._caches)[
+                0
+            ]
         reused = shared_length(self.held, prompt[:-1])
         [reply] = self._generate([prompt], max_tokens, chat, reused, **self._read_ahead(prompt, reused))
         self.held = prompt
@@ -279,15 +283,22 @@ class Generator:
     @functools.cached_property
     def _caches(self) -> bool:
         """Whether `generate` works with the model's cache, which it does not for every layout of layers."""
-        words = self._tensor([_words(self.model, 4)])
-        try:
-            self.model.generate(
-                words, attention_mask=torch.ones_like(words), max_new_tokens=2, use_cache=True
-            )
-        except (ValueError, TypeError, LookupError, AttributeError):
-            log.info("This model cannot generate from its cache, so it reads all its text for each token.")
-            return False
-        return True
+        words = self._tensor([_words(self.model, 12)])
+        asked = {
+            "max_new_tokens": 3,
+            "use_cache": True,
+            "output_logits": True,
+            "return_dict_in_generate": True,
+        }
+        with suppress(ValueError, TypeError, LookupError, AttributeError):
+            output = self.model.generate(words, attention_mask=torch.ones_like(words), **asked)
+            expected = self.model(input_ids=output.sequences[:, :-1], use_cache=False).logits[:, 11:]
+            # Some models step by a slightly other formula, which is no reason to run far slower.
+            allowed = max(0.02, tolerance(self.model, expected))
+            if relative_error(torch.stack(output.logits, 1), expected) <= allowed:
+                return True
+        log.info("This model cannot generate from its cache, so it reads all its text for each token.")
+        return False
 
     def _generate(
         self, prompts: Sequence[Sequence[int]], max_tokens: int, chat: bool, reused: int, **inputs: Any
