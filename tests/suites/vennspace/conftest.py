@@ -14,6 +14,8 @@ import os, zlib
 import numpy as np
 
 class Model:
+    fingerprint = "1"
+
     def __init__(self, scale=1.0):
         self.scale = scale
 
