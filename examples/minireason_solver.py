@@ -7,6 +7,8 @@ import numpy as np
 
 
 class Linear:
+    fingerprint = "1"  # It reads nothing but this file, so its answers may be cached.
+
     def __init__(self, epochs=50, rate=0.5):
         self.epochs, self.rate = epochs, rate
 
