@@ -93,7 +93,17 @@ class Run(Tabular):
 class RunSummary(dict[str, Any]):
     """The content of summary.json, and the `folder` that holds it. Any verb takes it for a path."""
 
-    folder: Path
+    def __init__(self, content: Mapping[str, Any], folder: Path) -> None:
+        import yaml
+
+        super().__init__(content)
+        self.folder = folder
+        # Programs store it as the dict that it is, and YAML and pickle go by the exact type.
+        for dumper in (yaml.representer.SafeRepresenter, yaml.representer.Representer):
+            dumper.add_representer(RunSummary, yaml.representer.SafeRepresenter.represent_dict)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (dict(self),)
 
     def __fspath__(self) -> str:
         return str(self.folder)
@@ -176,9 +186,7 @@ def run(  # type: ignore[misc]  # The first overload does not repeat the keyword
         return runner.dry_run()
     finished = FinishedRun(runner.folder, runner.execute(), request.protocol)
     finished.warn_if_impossible()
-    summary = RunSummary(finished.summary.to_json())
-    summary.folder = runner.folder.path
-    return summary
+    return RunSummary(finished.summary.to_json(), runner.folder.path)
 
 
 def load(path: Place) -> Run:

@@ -8,6 +8,7 @@ import dataclasses
 import functools
 import inspect
 import json
+import pickle
 import pkgutil
 import re
 import shutil
@@ -16,6 +17,7 @@ from pathlib import Path
 
 import click
 import pytest
+import yaml
 
 import kbench
 
@@ -200,3 +202,9 @@ def test_every_keyword_of_run_has_its_effect(summary_of):
     assert (summary["model"]["id"], [*summary["data_sha256"]]) == ("remainder(rote=true)", ["by7"])
     with pytest.raises(kbench.KbenchError):
         kbench.run("no-such-protocol")
+
+
+def test_what_run_returns_is_stored_as_a_plain_dict():
+    summary = kbench.run("schema.json", "constant")
+    assert yaml.safe_load(yaml.safe_dump(summary)) == yaml.safe_load(yaml.dump(summary)) == summary
+    assert type(pickle.loads(pickle.dumps(summary))) is dict

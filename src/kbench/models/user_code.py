@@ -177,7 +177,9 @@ def _roots(root: Path, dotted: str | None, top: str) -> list[Path]:
         return [root]
     finders = () if top in sys.stdlib_module_names else sys.meta_path
     spec = next(filter(None, (finder.find_spec(top, None) for finder in finders)), None)
-    places = [] if spec is None else spec.submodule_search_locations or [spec.origin] * spec.has_location
+    places = (
+        [] if spec is None else spec.submodule_search_locations or [spec.origin or ""] * spec.has_location
+    )
     own = (Module(Path(place).resolve().parent, Path(place).resolve()) for place in places if place)
     return [root] * beside + [module.root for module in own if _is_users(module)]
 
