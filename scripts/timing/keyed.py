@@ -27,7 +27,7 @@ def measure(scratch: Path) -> Iterator[Measurement]:
     floor, default = min(floor for floor, _ in pairs), min(cost.seconds for _, cost in pairs)
     yield Measurement("floor: one core draws the raw words and hashes the test split", floor, "s")
     yield Measurement("the default run, from process start to summary", default, "s")
-    yield Measurement("the default run over the floor", default / floor, "×", at_most=4)
+    yield Measurement("the default run over the floor", default / floor, "×", at_most=2)
     peak = max(cost.megabytes for _, cost in pairs)
 
     others = [[name] for name in protocol.suite.models if name != protocol.suite.default_model]

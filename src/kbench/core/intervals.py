@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -42,7 +42,7 @@ class Outcomes:
     def mean(self) -> float:
         return math.fsum(np.asarray(self.values, np.float64).tolist()) / len(self.values)
 
-    @property
+    @functools.cached_property
     def differing(self) -> int:
         """How many units differ from the commonest value."""
         sums, sizes = self.units
@@ -64,13 +64,13 @@ def wilson(mean: float, n: int) -> tuple[float, float]:
     return (0.0 if mean == 0 else (centre - half) / scale, 1.0 if mean == 1 else (centre + half) / scale)
 
 
+def is_resampled(outcomes: Outcomes, method: str) -> bool:
+    return method == "bootstrap-fixed" or (method == "bootstrap" and outcomes.differing >= MIN_DIFFERING)
+
+
 def estimate(metrics: Sequence[tuple[Outcomes, str]], seed: int) -> list[Estimate]:
     """Estimate each metric by its pinned method: `wilson`, `bootstrap` or `bootstrap-fixed`."""
-    resampled = [
-        i
-        for i, (outcomes, method) in enumerate(metrics)
-        if method == "bootstrap-fixed" or (method == "bootstrap" and outcomes.differing >= MIN_DIFFERING)
-    ]
+    resampled = [i for i, metric in enumerate(metrics) if is_resampled(*metric)]
     ends = dict(zip(resampled, bootstrap([metrics[i][0] for i in resampled], seed), strict=True))
     estimates = []
     for i, (outcomes, _) in enumerate(metrics):
@@ -103,11 +103,15 @@ def _resampled_means(columns: Sequence[Outcomes], n: int, seed: int) -> np.ndarr
     matrix = np.array(
         [*(np.rint(s * k) for s, k in zip(sums, scales, strict=True)), *(sizes[i] for i in uneven)]
     )
-    blocks = _kept_counts(n, seed) if n <= _MAX_KEPT_UNITS else _counts(n, seed)
-    totals = np.concatenate([block.astype(np.float64) @ matrix.T for block in blocks])
+    totals = np.concatenate([block.astype(np.float64) @ matrix.T for block in draw_resamples(n, seed)])
     drawn = np.tile([size.sum() for size in sizes], (RESAMPLES, 1))
     drawn[:, uneven] = totals[:, len(columns) :]
     return np.asarray(totals[:, : len(columns)] / scales / drawn)
+
+
+def draw_resamples(n: int, seed: int) -> Iterable[np.ndarray]:
+    """`_counts`, kept for the next call unless they are large."""
+    return _kept_counts(n, seed) if n <= _MAX_KEPT_UNITS else _counts(n, seed)
 
 
 def _counts(n: int, seed: int) -> Iterator[np.ndarray]:

@@ -43,6 +43,7 @@ from kbench.runs.scoring import (
     encode,
     mark_stored,
     outcomes_table,
+    prepare_metrics,
     read_table,
     score_task,
 )
@@ -268,7 +269,10 @@ class Runner:
             closing(self._executor(tasks)) as executor,
             Progress("starting", "items", forecast.total, forecast.done, self.execution.progress) as progress,
         ):
-            waiting = (batch for task in tasks for batch in self._batches(task, executor))
+            # Protocols list their largest tasks last, where one would leave the other cores idle.
+            pooled = self.light and isinstance(executor, LocalPool)
+            ordered = tasks[::-1] if pooled else tasks
+            waiting = (batch for task in ordered for batch in self._batches(task, executor))
             for batch, outputs in collect(executor, waiting):
                 task = by_name[batch.job.task]
                 for output in outputs:
@@ -278,7 +282,10 @@ class Runner:
                     task.marks[output.index] = output.marks
                     progress.advance(batch.units[output.index].size, batch.job.task)
                 if len(task.marks) + len(task.stored) == len(task.plan.units):
-                    yield self._finish(task)
+                    name, scores = self._finish(task)
+                    if pooled:  # Now, while the workers are busy, and not after them.
+                        prepare_metrics(self.protocol, scores.outcomes)
+                    yield name, scores
 
     def _batches(self, task: OpenTask, executor: Executor[list[Output]]) -> Iterator[Batch]:
         units = [(i, replace(unit, group=0)) for i, unit in task.missing] if self.trained else task.missing

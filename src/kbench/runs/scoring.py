@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 
 from kbench.core.columns import repeated_names, to_arrow, to_numpy
 from kbench.core.errors import KbenchError
-from kbench.core.intervals import Outcomes, estimate
+from kbench.core.intervals import Outcomes, draw_resamples, estimate, is_resampled
 from kbench.core.protocol import Protocol
 from kbench.core.suite import Job, Plan, Scores, Unit
 from kbench.core.summary import Metric
@@ -59,6 +59,14 @@ def score_task(job: Job, plan: Plan, marks: Sequence[pa.Table]) -> Scores:
         job.check_digest(digest, job.params.get("data_sha256"))
     details = json.loads(json.dumps(dict(scores.details), allow_nan=False))
     return replace(scores, outcomes=outcomes, details=details, data_sha256=digest)
+
+
+def prepare_metrics(protocol: Protocol, outcomes: Mapping[str, Outcomes]) -> None:
+    """Draw the resamples that `compute_metrics` will need for one task. Tasks of one size share them."""
+    for name, own in outcomes.items():
+        if is_resampled(own, protocol.metrics[name]["interval"]):
+            draw_resamples(len(own.units[0]), protocol.seed)
+            return
 
 
 def compute_metrics(protocol: Protocol, outcomes: Mapping[tuple[str, str], Outcomes]) -> list[Metric]:
