@@ -48,14 +48,14 @@ def git_state(folder: Path | None, *paths: str) -> dict[str, Any]:
 
 
 def environment() -> dict[str, Any]:
-    installed = (found for name in _PACKAGES + _CLIENTS for found in metadata.distributions(name=name))
+    installed = (package for name in _PACKAGES + _CLIENTS for package in metadata.distributions(name=name))
     return {
         "kbench": __version__,
         "python": platform.python_version(),
         "platform": f"{platform.system()} {platform.release()} {platform.machine()}",
         "cpus": os.cpu_count(),
         # The first on the path is the one that is imported.
-        "packages": dict(sorted({found.name: found.version for found in reversed([*installed])}.items())),
+        "packages": dict(sorted({package.name: package.version for package in reversed([*installed])}.items())),
     }
 
 

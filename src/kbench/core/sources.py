@@ -57,13 +57,13 @@ def local_path(protocol: Protocol, name: str, data_dir: Path | None) -> Path | N
     source = protocol.sources[name]
     pin = source.get("sha256")
     if path := _own_copy(protocol, source, data_dir):
-        if pin and (found := _digest(path)) != pin:
+        if pin and (got := _digest(path)) != pin:
             cure = (
                 f"Replace it with {redacted(source['url'])}, or remove it and kbench downloads that."
                 if "url" in source
                 else "Restore the file or, if you meant to change it, run `kbench protocol freeze` again."
             )
-            raise KbenchError(f"{path}: has SHA-256 {found}, but {protocol.id} pins {pin}. {cure}")
+            raise KbenchError(f"{path}: has SHA-256 {got}, but {protocol.id} pins {pin}. {cure}")
         return path
     # A checksum says that it is the same file, whatever folders its path names.
     if pin and data_dir and _is_file(flat := data_dir / Path(source["path"]).name) and _digest(flat) == pin:
@@ -171,8 +171,8 @@ def download(source: Mapping[str, str], home: Path) -> Path:
                 raise DownloadError(f"it was cut short after {scratch.stat().st_size:,} bytes") from None
             if scratch.stat().st_size < transfer.total:
                 raise DownloadError(f"it was cut short after {scratch.stat().st_size:,} bytes")
-            if pin and (found := file_sha256(scratch)) != pin:
-                raise DownloadError(f"what came has SHA-256 {found}, but the protocol pins {pin}")
+            if pin and (got := file_sha256(scratch)) != pin:
+                raise DownloadError(f"what came has SHA-256 {got}, but the protocol pins {pin}")
     return path
 
 
