@@ -10,6 +10,7 @@ class Point:
     x: float | str  # Text makes the axis categorical.
     value: float
     interval: tuple[float, float] | None = None
+    values: Sequence[float] = ()  # A group's replicates, each drawn as a small point.
 
 
 @dataclass(frozen=True)

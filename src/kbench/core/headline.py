@@ -33,6 +33,7 @@ class Headline:
     grid: tuple[float, float] | None = None  # Its first and last point.
     censored: Literal["below", "above"] | None = None
     edge: Point | None = None  # Where it is censored, the curve at that end of the grid.
+    replicates: Sequence["Headline"] = ()  # A group's.
 
     @property
     def rank_key(self) -> tuple[int, float]:

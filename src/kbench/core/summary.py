@@ -224,6 +224,8 @@ class Result:
     # By (task, metric). A published entry has none, and nor has a summary without its folder.
     outcomes: Mapping[tuple[str, str], Outcomes] = field(default_factory=dict, repr=False, compare=False)
     audit: AuditVerdict | None = None
+    # A group's runs, as over training seeds. Its metrics are then their means, and it has no outcomes.
+    replicates: Sequence[Result] = field(default=(), repr=False, compare=False)
 
 
 def parse_summary(document: Any, origin: object) -> Summary:
