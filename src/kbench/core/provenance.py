@@ -55,7 +55,9 @@ def environment() -> dict[str, Any]:
         "platform": f"{platform.system()} {platform.release()} {platform.machine()}",
         "cpus": os.cpu_count(),
         # The first on the path is the one that is imported.
-        "packages": dict(sorted({package.name: package.version for package in reversed([*installed])}.items())),
+        "packages": dict(
+            sorted({package.name: package.version for package in reversed([*installed])}.items())
+        ),
     }
 
 

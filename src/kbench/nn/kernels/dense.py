@@ -12,8 +12,10 @@ from torch.autograd.function import once_differentiable
 
 from kbench.nn import kernels
 from kbench.nn.kernels.simd import (
+    AVX512,
     EIGHT,
     SIXTEEN,
+    THIRTY_TWO,
     Floats,
     Lanes,
     add_to,
@@ -40,7 +42,7 @@ def _start(c: Floats, add: bool, Wide: Lanes) -> Any:
 
 @inlined
 def _columns(a: Any, b: Any, c: Any, rows: int, inner: int, add: bool, Wide: Lanes) -> None:
-    """One vector's width of a product. Six rows of 16 sums fill AVX2's registers."""
+    """One vector's width of a product. Six rows of two registers each keep the multipliers busy."""
     (left, down, across), (right, right_row), (out, out_row) = a, b, c
     while rows >= 6 and rows != 8:
         c0, c1, c2 = out, out + out_row, out + 2 * out_row
@@ -88,7 +90,10 @@ def multiply(a: Any, b: Any, c: Any, rows: int, inner: int, columns: int, add: b
     Each matrix is a pointer and the distance between its rows. `a` has that between its columns too, so it
     can be a transpose.
     """
-    for j in range(0, columns - 8, 16):
+    wide = columns - columns % 32 if AVX512 else 0
+    for j in range(0, wide, 32):
+        _columns(a, (b[0] + j, b[1]), (c[0] + j, c[1]), rows, inner, add, THIRTY_TWO)
+    for j in range(wide, columns - 8, 16):
         _columns(a, (b[0] + j, b[1]), (c[0] + j, c[1]), rows, inner, add, SIXTEEN)
     if columns % 16:
         _columns(a, (b[0] + (columns - 8), b[1]), (c[0] + (columns - 8), c[1]), rows, inner, add, EIGHT)

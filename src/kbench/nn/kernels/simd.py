@@ -9,7 +9,7 @@ import operator
 from collections.abc import Callable
 from typing import Any, TypeAlias, TypeVar
 
-from llvmlite import ir
+from llvmlite import binding, ir
 from numba import extending, types
 from numba.core import cgutils
 from numba.extending import (
@@ -28,6 +28,7 @@ Values: TypeAlias = Any  # A vector.
 
 LN2 = math.log(2)
 ROUNDER = 1.5 * 2**23 + 127  # Adding it rounds to an integer n, and leaves n + 127 in the lowest bits.
+AVX512 = bool(binding.get_host_cpu_features().get("avx512f"))
 FLOAT, INT = ir.FloatType(), ir.IntType(32)
 OPTIONS = {"error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
 
@@ -63,7 +64,7 @@ class Vector(types.Type):  # type: ignore[misc]
         super().__init__(f"kbench.Vector({size})")
 
 
-POINTER, EIGHT, SIXTEEN = Pointer(), Vector(8), Vector(16)
+POINTER, EIGHT, SIXTEEN, THIRTY_TWO = Pointer(), Vector(8), Vector(16), Vector(32)
 
 
 class _VectorModel(models.PrimitiveModel):  # type: ignore[misc]
