@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
-from statistics import NormalDist
+from statistics import NormalDist, fmean
 from typing import Any, Literal
 
 from kbench.core.figures import Point
+from kbench.core.replicates import Spread
 
 LAST = (-1, 0.0)  # The rank key of a figure below its grid, or of none at all.
 _STEPS = 64  # Between two grid points, to find where the edge of a band crosses.
@@ -43,11 +44,16 @@ class Headline:
         return LAST if self.censored else (0, self.value)
 
     def beats(self, other: "Headline") -> bool:
-        """Whether it is better by more than chance: the two intervals lie apart."""
+        """Whether it is better by more than chance. For two lone runs, the intervals must lie apart."""
         ours, theirs = self.interval, other.interval
-        if self.censored == other.censored == "above" and self.edge and other.edge:
+        at_edge = self.censored == other.censored == "above"
+        if at_edge and self.edge and other.edge:
             ours, theirs = self.edge.interval, other.edge.interval
-        return bool(ours and theirs and ours[0] > theirs[1])
+        if not (ours and theirs):
+            return False
+        if self.replicates or other.replicates:
+            return _spread(self, at_edge).exceeds(_spread(other, at_edge))
+        return ours[0] > theirs[1]
 
     @property
     def text(self) -> str:
@@ -79,6 +85,7 @@ class Headline:
             "value": self.value,
             "interval": ends,
             "censored": self.censored,
+            **({"replicates": [own.to_json() for own in self.replicates]} if self.replicates else {}),
         }
 
     def _number(self, value: float) -> str:
@@ -97,6 +104,48 @@ class Placement:
     order: float = 0  # Of the divisions on a page.
     remark: str = ""  # Shown beside the result.
     ranked: bool = True
+
+
+def combined(replicates: Sequence[Headline]) -> Headline:
+    """A group's figure: the mean of its replicates', and for a size the geometric mean.
+
+    One that lies beyond the grid enters at that end of it, and leaves that end of the interval open.
+    """
+    group = replace(replicates[0], replicates=replicates)
+    if not all(own.interval for own in replicates):
+        return replace(group, value=fmean(own.value for own in replicates), interval=None)
+    spread = _spread(group)
+    value, low, high = (
+        round(math.exp(min(x, 700)), 9) if group.kind == "size" else x
+        for x in (spread.mean, *spread.interval)
+    )
+    if group.grid:
+        first, last = group.grid
+        value, low, high = (
+            min(max(value, first), last),
+            low if low >= first else 0.0,
+            high if high <= last else math.inf,
+        )
+    elif group.kind == "fraction":
+        low, high = max(low, 0.0), min(high, 1.0)
+    if not (group.edge and all(own.censored == group.censored for own in replicates)):
+        return replace(group, value=value, interval=(low, high), censored=None, edge=None)
+    edges = _spread(group, at_edge=True)
+    ends = max(edges.interval[0], 0.0), min(edges.interval[1], 1.0)
+    # Seeds that all end at the grid's edge show no spread, so the curve's value there says how sure that is.
+    return replace(group, interval=(low, high), edge=Point(group.edge.x, edges.mean, ends, edges.values))
+
+
+def _spread(headline: Headline, at_edge: bool = False) -> Spread:
+    def scaled(x: float) -> float:
+        return x if at_edge or headline.kind != "size" else math.log(x) if x > 0 else -math.inf
+
+    estimates = []
+    for own in headline.replicates or [headline]:
+        figure = own.edge if at_edge and own.edge else own
+        low, high = figure.interval or (figure.value, figure.value)
+        estimates.append((scaled(figure.value), (scaled(low), scaled(high))))
+    return Spread.of(estimates)
 
 
 def crossing(

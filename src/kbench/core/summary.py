@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -118,6 +118,16 @@ class Metric:
 
 
 @dataclass(frozen=True)
+class GroupMetric(Metric):
+    """The mean over a group's replicates. Its interval covers both them and the items."""
+
+    values: tuple[float, ...]
+
+    def point(self, x: float | str) -> Point:
+        return Point(x, self.value, self.interval, self.values)
+
+
+@dataclass(frozen=True)
 class ModelRecord:
     id: str
     fingerprint: str | None
@@ -226,6 +236,10 @@ class Result:
     audit: AuditVerdict | None = None
     # A group's runs, as over training seeds. Its metrics are then their means, and it has no outcomes.
     replicates: Sequence[Result] = field(default=(), repr=False, compare=False)
+
+    @property
+    def runs(self) -> Sequence[Result]:
+        return self.replicates or [self]
 
 
 def parse_summary(document: Any, origin: object) -> Summary:

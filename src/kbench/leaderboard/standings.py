@@ -12,11 +12,11 @@ from kbench.core.protocol import Protocol
 from kbench.core.summary import Result
 from kbench.leaderboard.entry import same_data
 from kbench.models.options import format_value
-from kbench.runs.diff import signs
+from kbench.runs.diff import group_difference, signs
 from kbench.runs.mismatches import Key, same_samples
 from kbench.suites.base import headlines_of, impossible_scores, placement_of
 
-IMPOSSIBLE = "IMPOSSIBLE score"
+IMPOSSIBLE, ONE_SEED = "IMPOSSIBLE score", "one seed"
 
 
 @dataclass(frozen=True)
@@ -79,7 +79,7 @@ def divisions(results: Sequence[Result]) -> list[Division]:
         facts = disclosed(group[0]) + group[0].summary.deviations.labels()
         if conditions.count(conditions[i]) > 1:
             facts.append(f"data version {conditions[: i + 1].count(conditions[i])}")
-        ranks = _ranks([result for result in group if not impossible_scores(result)])
+        ranks = _ranks([result for result in group if not _bar(result, group)])
         divided.append(Division(", ".join(facts), group, ranks))
     return divided
 
@@ -88,14 +88,22 @@ def rankings(results: Sequence[Result]) -> list[Ranking]:
     """By track, and then in the suite's order of divisions. The results must be comparable."""
     groups: dict[tuple[str, float, str], list[Ranked]] = {}
     for result in results:
-        headlines, impossible = headlines_of(result), bool(impossible_scores(result))
+        headlines, bar = headlines_of(result), _bar(result, results)
         for track in dict.fromkeys(headline.track for headline in headlines):
             placement = placement_of(result, track)
-            if impossible:
-                placement = replace(placement, remark=IMPOSSIBLE, ranked=False)
+            if bar:
+                placement = replace(placement, remark=bar, ranked=False)
             row = Ranked(result, placement, {h.name: h for h in headlines if h.track == track})
             groups.setdefault((track, placement.order, placement.division), []).append(row)
     return [_ranking(track, division, rows) for (track, _, division), rows in sorted(groups.items())]
+
+
+def _bar(result: Result, rivals: Sequence[Result]) -> str:
+    """What keeps a result out of every ranking. One training cannot be set against a mean over several."""
+    if impossible_scores(result):
+        return IMPOSSIBLE
+    alone = result.summary.training and not result.replicates
+    return ONE_SEED if alone and any(rival.replicates for rival in rivals) else ""
 
 
 def _ranking(track: str, division: str, rows: Sequence[Ranked]) -> Ranking:
@@ -135,17 +143,19 @@ def _comparable(a: Result, b: Result) -> bool:
 
 def _ranks(group: Sequence[Result]) -> dict[tuple[str, Key], Rank]:
     rivals: dict[Key, list[Result]] = {}
-    for key in dict.fromkeys(key for result in group for key in result.outcomes):
-        own = [result for result in group if key in result.outcomes and key in result.summary.by_key]
-        if len(own) > 1 and all(same_samples(own[0].outcomes[key], r.outcomes[key]) for r in own):
+    for key in dict.fromkeys(key for result in group for key in result.summary.by_key):
+        own = [r for r in group if key in r.summary.by_key and all(key in run.outcomes for run in r.runs)]
+        outcomes = [run.outcomes[key] for result in own for run in result.runs]
+        if len(own) > 1 and all(same_samples(outcomes[0], other) for other in outcomes):
             better = 1 if own[0].protocol.metrics[key[1]]["direction"] == "lower" else -1
             rivals[key] = sorted(own, key=lambda result: better * result.summary.by_key[key].value)
-    pairs = (
-        (first.outcomes[key], second.outcomes[key])
-        for key, own in rivals.items()
-        for first, second in itertools.combinations(own, 2)
+    pairs = [(a, b, key) for key, own in rivals.items() for a, b in itertools.combinations(own, 2)]
+    lone = ((a.outcomes[key], b.outcomes[key]) for a, b, key in pairs if not (a.replicates or b.replicates))
+    lone_signs, ranks = iter(signs(lone, group[0].protocol.seed) if group else ()), {}
+    verdicts = (
+        group_difference(a, b, key).sign if a.replicates or b.replicates else next(lone_signs)
+        for a, b, key in pairs
     )
-    verdicts, ranks = iter(signs(pairs, group[0].protocol.seed) if group else ()), {}
     for key, own in rivals.items():
         directed = own[0].protocol.metrics[key[1]]["direction"] != "none"
         for label, rank in _with_ties([result.label for result in own], verdicts).items():

@@ -1,8 +1,10 @@
 """How two runs differ: in their numbers, sample by sample, and in what made them."""
 
+import itertools
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
+from statistics import fmean
 from typing import Any
 
 import numpy as np
@@ -11,6 +13,7 @@ from kbench.core.display import Tabular, html_table
 from kbench.core.errors import counted
 from kbench.core.headline import Headline
 from kbench.core.intervals import MIN_DIFFERING, Outcomes, Z, bootstrap
+from kbench.core.replicates import METHOD, Spread, widened
 from kbench.core.summary import Metric, Result, Summary
 from kbench.runs.mismatches import Key, same_samples
 from kbench.suites.base import headlines_of
@@ -158,9 +161,15 @@ class Diff(Tabular):
 
 def diff(a: Result, b: Result) -> Diff:
     first, second = a.summary.by_key, b.summary.by_key
-    obstacles = {key: _obstacle(a, b, key) for key in {**first, **second}}
+    obstacles = {
+        key: next(filter(None, (_obstacle(*pair, key) for pair in _matched(a, b))), None)
+        for key in {**first, **second}
+    }
     keys = [key for key, obstacle in obstacles.items() if not obstacle]
-    gaps = differences([(a.outcomes[key], b.outcomes[key]) for key in keys], a.protocol.seed)
+    if a.replicates or b.replicates:
+        gaps = [group_difference(a, b, key) for key in keys]
+    else:
+        gaps = differences([(a.outcomes[key], b.outcomes[key]) for key in keys], a.protocol.seed)
     paired = [
         Paired(first[key], second[key], difference, a.protocol.metrics[key[1]]["direction"])
         for key, difference in zip(keys, gaps, strict=True)
@@ -171,6 +180,13 @@ def diff(a: Result, b: Result) -> Diff:
         HeadlinePair(h, theirs[h.track, h.name]) for h in headlines_of(a) if (h.track, h.name) in theirs
     ]
     return Diff(a, b, headlines, paired, unpaired, list(_changes(a.summary, b.summary)))
+
+
+def _matched(a: Result, b: Result) -> list[tuple[Result, Result]]:
+    """Each run of both in a pair. Where the replicates are variants of the protocol, like meets like."""
+    sides = (sorted(side.runs, key=lambda run: run.protocol.sha256) for side in (a, b))
+    first, second = map(itertools.cycle, sides)
+    return [(next(first), next(second)) for _ in range(max(len(a.runs), len(b.runs)))]
 
 
 def _obstacle(a: Result, b: Result, key: Key) -> str | None:
@@ -238,6 +254,17 @@ def differences(pairs: Sequence[tuple[Outcomes, Outcomes]], seed: int) -> list[D
         )
         for i, gap in enumerate(gaps)
     ]
+
+
+def group_difference(a: Result, b: Result, key: Key) -> Difference:
+    """B's mean less A's, over both replicates and items. A lone run counts as fixed."""
+    gaps = [_gap(first.outcomes[key], second.outcomes[key]) for first, second in _matched(a, b)]
+    items = Spread.of([(gap.mean, _adjusted_wald(gap)) for gap in gaps])
+    ours, theirs = ([run.summary.by_key[key].value for run in side.runs] for side in (a, b))
+    value = fmean(theirs) - fmean(ours)
+    low, high = widened(value, items.below, items.above, ours, theirs)
+    interval = _rounded((max(low, -1.0), min(high, 1.0)))
+    return Difference(value, interval, METHOD, len(gaps[0].units[0]), round(fmean(map(_discordant, gaps))))
 
 
 def signs(pairs: Iterable[tuple[Outcomes, Outcomes]], seed: int) -> list[int]:

@@ -11,11 +11,12 @@ from __future__ import annotations
 import typing
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
 from kbench.core import suite as version1
-from kbench.core.headline import Headline, Placement
+from kbench.core.headline import Headline, Placement, combined
 from kbench.core.protocol import Job, Protocol, ProtocolRules
 from kbench.core.suite import Check, Lifetime, Plan, Scores, Unit, with_digests
 from kbench.models.client import Client
@@ -33,10 +34,20 @@ __all__ = ["Audits", "Bounds", "Client", "Exports", "Headlines", "Illustrates", 
 T = typing.TypeVar("T")
 
 
+@dataclass(frozen=True)
+class Study:
+    """Options, with their values: those to choose among on validation, and those that are replicates."""
+
+    select: Mapping[str, Sequence[Any]]
+    repeat: Mapping[str, Sequence[Any]]
+
+
 class Suite(ProtocolRules, ModelRules):
     """A benchmark. Subclass it, with any capabilities, and name it in the `kbench.suites` entry point."""
 
     api_version = 2
+    select_by: Sequence[str] = ()  # `sweep --select` goes by the first of these metrics that a run has.
+    study: Study | None = None  # What a bare `sweep` does under this protocol.
 
     @abstractmethod
     def plan(self, job: Job) -> Plan:
@@ -212,6 +223,9 @@ def exhibits_of(results: Sequence[Result]) -> list[Exhibit]:
 
 
 def headlines_of(result: Result) -> list[Headline]:
+    if result.replicates:
+        each = [{(h.track, h.name): h for h in headlines_of(run)} for run in result.replicates]
+        return [combined([own[key] for own in each]) for key in each[0] if all(key in own for own in each)]
     suite = suite_of(result.protocol)
     return list(suite.headlines(result)) if isinstance(suite, Headlines) else []
 
@@ -223,7 +237,9 @@ def placement_of(result: Result, track: str) -> Placement:
 
 def impossible_scores(result: Result) -> list[Check]:
     suite = suite_of(result.protocol)
-    return list(suite.impossible(result)) if isinstance(suite, Bounds) else []
+    return (
+        [check for run in result.runs for check in suite.impossible(run)] if isinstance(suite, Bounds) else []
+    )
 
 
 class _Version1(Suite, Trains, Audits, Exports, Inspects, Illustrates):

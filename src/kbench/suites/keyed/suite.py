@@ -11,7 +11,18 @@ from typing import TYPE_CHECKING, Any, cast
 from kbench.core.errors import KbenchError
 from kbench.core.headline import Headline, Placement
 from kbench.core.suite import Check, Job, Lifetime, Plan, Scores, Unit
-from kbench.suites.base import Audits, Bounds, Client, Copies, Exports, Headlines, Illustrates, Suite, Trains
+from kbench.suites.base import (
+    Audits,
+    Bounds,
+    Client,
+    Copies,
+    Exports,
+    Headlines,
+    Illustrates,
+    Study,
+    Suite,
+    Trains,
+)
 from kbench.suites.keyed import baselines, capacity, dataset, limits, model, retrieval, tokens
 from kbench.suites.keyed.protocol import (
     SETTINGS_SCHEMA,
@@ -59,6 +70,7 @@ class KeyedSuite(Suite, Trains, Audits, Exports, Illustrates, Headlines, Bounds)
     splits = ("test", "validation")
     export_splits = SPLITS
     independent_units = True
+    select_by = ("recall_exact", "acc9")
 
     def elsewhere(self, client: Client) -> str:
         language = client.offers("generate|loglikelihood")
@@ -170,6 +182,15 @@ class MixerSuite(KeyedSuite):
     def __init__(self, protocol: Protocol) -> None:
         self.protocol_sha256, self.training = protocol.sha256, recipe.Training.of(protocol.settings)
         self.models = {name: mixers.MixerFactory(name, self.training) for name in mixers.BUILT_IN}
+        self.study = Study({"lr": self.training.learning_rates}, {"seed": self.training.seeds})
+
+    def placement(self, result: Result, track: str) -> Placement:
+        """Seeds of one's own choice could be the best of many."""
+        placement = super().placement(result, track)
+        seeds = [run.summary.model.options.get("seed", 0) for run in result.replicates]
+        if seeds and sorted(seeds, key=str) != sorted(self.training.seeds, key=str):
+            return replace(placement, remark="not the protocol's seeds", ranked=False)
+        return placement
 
     def adapted(self, own: object) -> object:
         return mixers.MixerFactory(own, self.training)
