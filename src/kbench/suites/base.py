@@ -29,7 +29,18 @@ if TYPE_CHECKING:
     from kbench.core.summary import Result
     from kbench.models.weights import Curves, Weights
 
-__all__ = ["Audits", "Bounds", "Client", "Exports", "Headlines", "Illustrates", "Inspects", "Suite", "Trains"]
+__all__ = [
+    "Audits",
+    "Bounds",
+    "Cites",
+    "Client",
+    "Exports",
+    "Headlines",
+    "Illustrates",
+    "Inspects",
+    "Suite",
+    "Trains",
+]
 
 T = typing.TypeVar("T")
 
@@ -208,6 +219,12 @@ class Bounds(ABC):
     @abstractmethod
     def impossible(self, result: Result) -> Iterable[Check]:
         """A failed check for each score that no honest model could have."""
+
+
+class Cites(ABC):
+    @abstractmethod
+    def citations(self, protocol: Protocol, tasks: Sequence[str]) -> Iterable[str]:
+        """The BibTeX entries of the benchmark, and of the data that these tasks read."""
 
 
 def suite_of(protocol: Protocol) -> Suite:
