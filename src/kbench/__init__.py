@@ -6,7 +6,7 @@ from kbench.core.errors import CheckFailed, DivergedError, KbenchError
 from kbench.core.version import __version__
 
 if TYPE_CHECKING:
-    from kbench.api import audit, compare, diff, export, load, report, run, submit, sweep, verify
+    from kbench.api import audit, cite, compare, diff, export, load, report, run, submit, sweep, verify
 
 __all__ = [
     "CheckFailed",
@@ -14,6 +14,7 @@ __all__ = [
     "KbenchError",
     "__version__",
     "audit",
+    "cite",
     "compare",
     "diff",
     "export",

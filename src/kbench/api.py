@@ -13,10 +13,11 @@ from typing import TYPE_CHECKING, Any, Literal, TypeAlias, overload
 
 from kbench.core import shipped
 from kbench.core.display import Tabular, html_table
+from kbench.core.documents import read_json
 from kbench.core.errors import CheckFailed, KbenchError, choices
 from kbench.core.protocol import Job, load_protocol, warn_if_namesake
 from kbench.core.summary import Deviations, Result, Summary, parse_summary, read_summary
-from kbench.suites.base import Exports, headlines_of, impossible_scores, suite_of
+from kbench.suites.base import Cites, Exports, headlines_of, impossible_scores, suite_of
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -364,37 +365,98 @@ def submit(
     )
 
 
+def cite(run: Place) -> str:
+    """The BibTeX of kbench, and of the benchmark and data behind a run, an entry or a protocol."""
+    from kbench.core.citations import bibliography
+
+    if _holds_results(run):
+        result = load(run).result
+        protocol, tasks = result.protocol, result.summary.tasks
+    else:
+        protocol = load_protocol(os.fspath(run))
+        tasks = list(protocol.tasks)
+    suite = suite_of(protocol)
+    return bibliography(protocol, tasks, suite.citations(protocol, tasks) if isinstance(suite, Cites) else ())
+
+
 def export(
-    protocol: Place,
+    protocol: Place | None = None,
     *,
     output: Place,
+    run: Place | None = None,
     tasks: str | Sequence[str] = (),
     splits: str | Sequence[str] = (),
     data_dir: Place | None = None,
+    name: str | None = None,
+    who: str | None = None,
+    relationship: str | None = None,
     on_file: Callable[[Path], object] | None = None,
 ) -> list[Path]:
-    """Write a protocol's items as a data set, and return the files. `on_file` gets each when it is whole."""
-    loaded, folder = load_protocol(os.fspath(protocol)), Path(output)
+    """Write a protocol's items as a data set, or the results of `run` as a record of Every Eval Ever.
+
+    It returns the files, and `on_file` gets each when it is whole. `run` is a run or a leaderboard entry.
+    Its record names the model `name`, as DEVELOPER/MODEL, and the evaluator `who`.
+    """
+    if (folder := Path(output)).exists() and not folder.is_dir():
+        raise KbenchError(f"{folder} is a file. Give a folder as --output.")
+    written: Iterable[Path]
+    if run is not None and protocol is None:
+        from kbench.leaderboard.every_eval_ever import write_record
+
+        if tasks or splits:
+            raise KbenchError("A run is exported whole. --task and --split go with --protocol.")
+        loaded = run if isinstance(run, Run) else load(run)
+        written = [
+            write_record(loaded.result, loaded.path, folder, name=name, who=who, relationship=relationship)
+        ]
+    elif protocol is not None and run is None:
+        if name or who or relationship:
+            raise KbenchError("--name, --who and --relationship go with a run, not with --protocol.")
+        written = _export_items(protocol, folder, tasks, splits, data_dir)
+    else:
+        raise KbenchError("Give either a run, to export its results, or --protocol, to export its items.")
+    files = []
+    for file in written:
+        files.append(file)
+        if on_file:
+            on_file(file)
+    return files
+
+
+def _export_items(
+    protocol: Place,
+    folder: Path,
+    tasks: str | Sequence[str],
+    splits: str | Sequence[str],
+    data_dir: Place | None,
+) -> Iterable[Path]:
+    if _holds_results(protocol):
+        raise KbenchError(
+            f"{os.fspath(protocol)} is no protocol. Export results as RUN, or in Python as run=."
+        )
+    loaded = load_protocol(os.fspath(protocol))
     warn_if_namesake(loaded)
     if not isinstance(suite := suite_of(loaded), Exports):
         raise KbenchError(f"The suite of {loaded.id} has nothing to export.")
     known, wanted = suite.export_splits, _several(splits)
     for split in (split for split in wanted if split not in known):
         raise KbenchError(f"{loaded.id} has no split {split!r}. {choices(split, known)}")
-    if folder.exists() and not folder.is_dir():
-        raise KbenchError(f"{folder} is a file. Give a folder as --output.")
     jobs = [
         Job(loaded, task, loaded.seed, split, data_dir=_data_dir(data_dir))
         for task in loaded.select(_several(tasks))
         for split in known
         if split in wanted or not wanted
     ]
-    files = []
-    for file in suite.export(jobs, folder):
-        files.append(file)
-        if on_file:
-            on_file(file)
-    return files
+    return suite.export(jobs, folder)
+
+
+def _holds_results(place: Place) -> bool:
+    """Whether a path is a run or an entry, where a protocol could stand too."""
+    if (path := Path(place)).suffix.lower() == ".json" and path.is_file():
+        document = read_json(path)
+        return isinstance(document, dict) and ("protocol_sha256" in document or "summary" in document)
+    # An exported data set is often in a folder of its protocol's name.
+    return path.is_dir() and (os.fspath(place) not in shipped.protocols() or (path / "summary.json").exists())
 
 
 def _execution(

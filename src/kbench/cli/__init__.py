@@ -56,7 +56,7 @@ class _Commands(click.Group):
     commands=[
         *(running.run, running.sweep, running.report),
         *(checking.compare, checking.verify, checking.diff, checking.audit),
-        *(protocols.list_, protocols.protocol, protocols.inspect, protocols.export),
+        *(protocols.list_, protocols.protocol, protocols.inspect, protocols.export, protocols.cite),
         *(leaderboard.submit, leaderboard.leaderboard),
     ],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},

@@ -1,4 +1,4 @@
-"""list, protocol, inspect and export: the commands about protocols and their items."""
+"""list, protocol, inspect, export and cite: the commands about protocols, their items and their sources."""
 
 import sys
 from pathlib import Path
@@ -131,11 +131,30 @@ def inspect(
 
 
 @click.command()
-@flags.protocol
+@click.argument("run", required=False, type=flags.PATH)
+@click.option("--protocol", metavar="FILE|NAME", help="In place of RUN: the protocol whose items to write.")
 @click.option("--output", required=True, type=flags.PATH, metavar="DIR", help="The folder to write to.")
 @flags.tasks
 @click.option("--split", "splits", multiple=True, metavar="S", help="Only this split. Repeatable.")
 @flags.data_dir
+@click.option("--name", metavar="DEVELOPER/MODEL", help="Of RUN's model. Default: its name on the Hub.")
+@click.option("--who", help="The organisation that ran RUN. Default: an entry's submitter.")
+@click.option(
+    "--relationship",
+    metavar="R",
+    help="Its tie to RUN's model: first_party, third_party, collaborative or other (the default).",
+)
 def export(**keywords: Any) -> None:
-    """Write a protocol's items as a data set, and print each file's path."""
+    """Write a protocol's items, or a run's results, for other tools.
+
+    With --protocol, the items become a data set. With RUN, a run or a leaderboard entry, its results become a
+    record of Every Eval Ever. Each file's path is printed.
+    """
     kbench.export(**keywords, on_file=click.echo)
+
+
+@click.command()
+@click.argument("run", metavar="RUN|ENTRY|PROTOCOL")
+def cite(run: str) -> None:
+    """Print the BibTeX of the benchmarks and data behind a result."""
+    click.echo(kbench.cite(run), nl=False)

@@ -8,12 +8,14 @@ from pathlib import Path
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, cast
 
+from kbench.core.citations import references
 from kbench.core.errors import KbenchError
 from kbench.core.headline import Headline, Placement
 from kbench.core.suite import Check, Job, Lifetime, Plan, Scores, Unit
 from kbench.suites.base import (
     Audits,
     Bounds,
+    Cites,
     Client,
     Copies,
     Exports,
@@ -48,7 +50,7 @@ if TYPE_CHECKING:
     from kbench.suites.keyed.training.network import Network
 
 
-class KeyedSuite(Suite, Trains, Audits, Exports, Illustrates, Headlines, Bounds):
+class KeyedSuite(Suite, Trains, Audits, Exports, Illustrates, Headlines, Bounds, Cites):
     settings_schema = SETTINGS_SCHEMA
     task_schema = TASK_SCHEMA
     metrics = ("acc9", "pairwise_edit", "pairwise_other", "pairwise_fresh", "recall_exact", "recall_token")
@@ -172,6 +174,9 @@ class KeyedSuite(Suite, Trains, Audits, Exports, Illustrates, Headlines, Bounds)
         from kbench.suites.keyed import export
 
         return export.export(jobs, output)
+
+    def citations(self, protocol: Protocol, tasks: Sequence[str]) -> Iterable[str]:
+        return references(__package__).values()
 
 
 class MixerSuite(KeyedSuite):

@@ -8,11 +8,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from kbench.core.citations import references
 from kbench.core.documents import between, record
 from kbench.core.errors import KbenchError
 from kbench.core.suite import Job, Plan, Scores, Unit
 from kbench.models.client import final_answer
-from kbench.suites.base import Client, Headlines, Illustrates, Suite
+from kbench.suites.base import Cites, Client, Headlines, Illustrates, Suite
 from kbench.suites.keyed import items, text
 from kbench.suites.keyed.model import SCORE_COLUMNS
 from kbench.suites.keyed.protocol import CHUNK_SIZE, Shape, chunks, validate
@@ -31,7 +32,7 @@ _ANY_TEXT = "surrogatepass"
 _RECALL = ("recall_exact", "recall_token")
 
 
-class KeyedTextSuite(Suite, Illustrates, Headlines):
+class KeyedTextSuite(Suite, Illustrates, Headlines, Cites):
     settings_schema = record(
         {
             "vocabulary": between(2, len(text.LETTERS)),
@@ -182,6 +183,9 @@ class KeyedTextSuite(Suite, Illustrates, Headlines):
         from kbench.suites.keyed import figures
 
         return (exhibit for exhibit in figures.exhibits(results) if "bits" not in exhibit.name)
+
+    def citations(self, protocol: Protocol, tasks: Sequence[str]) -> Iterable[str]:
+        return references(__package__).values()
 
 
 def _form(job: Job) -> text.Form:

@@ -8,19 +8,20 @@ from typing import Any
 
 import pyarrow as pa
 
+from kbench.core.citations import references
 from kbench.core.figures import Exhibit
 from kbench.core.files import write_atomic
 from kbench.core.protocol import Protocol
 from kbench.core.sources import pin_sources
 from kbench.core.suite import Job, Lifetime, Plan, Scores, Unit
 from kbench.core.summary import Result
-from kbench.suites.base import Client, Exports, Illustrates, Suite
+from kbench.suites.base import Cites, Client, Exports, Illustrates, Suite
 from kbench.suites.minireason import baselines, figures, model, rules, scoring
 from kbench.suites.minireason.items import Items, encode
 from kbench.suites.minireason.protocol import SETTINGS_SCHEMA, TASK_SCHEMA, items_of, validate
 
 
-class MinireasonSuite(Suite, Exports, Illustrates):
+class MinireasonSuite(Suite, Exports, Illustrates, Cites):
     settings_schema, task_schema = SETTINGS_SCHEMA, TASK_SCHEMA
     metrics = ("pixel_acc", "pair_acc", "unparsed")
     methods = ("fit|generate",)
@@ -77,6 +78,9 @@ class MinireasonSuite(Suite, Exports, Illustrates):
             job.check_digest(items.sha256(), job.params.get("data_sha256"))
             write_atomic(path := output / f"{job.task}.json", encode(items))
             yield path
+
+    def citations(self, protocol: Protocol, tasks: Sequence[str]) -> Iterable[str]:
+        return references(__package__).values()
 
 
 def _limited(job: Job, items: Items) -> Items:

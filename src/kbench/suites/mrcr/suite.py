@@ -8,6 +8,7 @@ from typing import Any
 
 import pyarrow as pa
 
+from kbench.core.citations import references
 from kbench.core.figures import Exhibit
 from kbench.core.headline import Headline
 from kbench.core.protocol import Protocol
@@ -15,12 +16,12 @@ from kbench.core.sources import pin_sources
 from kbench.core.suite import Check, Job, Plan, Scores, Unit
 from kbench.core.summary import Result
 from kbench.core.tables import FORMATS
-from kbench.suites.base import Client, Exports, Headlines, Illustrates, Inspects, Suite
+from kbench.suites.base import Cites, Client, Exports, Headlines, Illustrates, Inspects, Suite
 from kbench.suites.mrcr import baselines, checks, export, figures, items, model, scoring
 from kbench.suites.mrcr.protocol import METRICS, SETTINGS_SCHEMA, TASK_SCHEMA, for_file, generates, validate
 
 
-class MrcrSuite(Suite, Exports, Inspects, Illustrates, Headlines):
+class MrcrSuite(Suite, Exports, Inspects, Illustrates, Headlines, Cites):
     settings_schema, task_schema = SETTINGS_SCHEMA, TASK_SCHEMA
     metrics = METRICS
     methods = ("generate",)
@@ -94,3 +95,6 @@ class MrcrSuite(Suite, Exports, Inspects, Illustrates, Headlines):
 
     def export(self, jobs: Sequence[Job], output: Path) -> Iterable[Path]:
         return (export.export(job, output) for job in jobs)
+
+    def citations(self, protocol: Protocol, tasks: Sequence[str]) -> Iterable[str]:
+        return references(__package__).values()

@@ -9,6 +9,7 @@ from typing import Any
 
 import pyarrow as pa
 
+from kbench.core.citations import data_keys, references
 from kbench.core.documents import canonical
 from kbench.core.figures import Exhibit
 from kbench.core.files import replacing
@@ -17,7 +18,7 @@ from kbench.core.sources import pin_sources
 from kbench.core.suite import Job, Plan, Scores, Unit
 from kbench.core.summary import Result
 from kbench.core.tables import FORMATS
-from kbench.suites.base import Client, Exports, Illustrates, Suite
+from kbench.suites.base import Cites, Client, Exports, Illustrates, Suite
 from kbench.suites.schema import baselines, figures, model, scoring
 from kbench.suites.schema.choice import LETTERS, ChoiceStyle, orders
 from kbench.suites.schema.items import OPTIONS_KEY, Question, Style, questions_of
@@ -29,11 +30,17 @@ from kbench.suites.schema.protocol import (
     validate,
 )
 
+_CITED = {
+    "746336c27cd2e39a554cb1b8b4869d0f1ae2577ac5bfe799842d26bca5a5bf5e": "levesque2012winograd",
+    "ea1592526f3bfdd0948ed3acb1b4dfa3f83d23698917118688ee1df7f8d4b8d7": "sakaguchi2019winogrande",
+}
 
-class _Schemas(Suite, Exports, Illustrates):
+
+class _Schemas(Suite, Exports, Illustrates, Cites):
     """What the two forms share."""
 
     task_schema = TASK_SCHEMA
+    cited: tuple[str, ...] = ()  # For the method, whatever the data.
 
     def validate(self, protocol: Protocol) -> None:
         validate(protocol)
@@ -44,6 +51,10 @@ class _Schemas(Suite, Exports, Illustrates):
     def freeze(self, protocol: Protocol, target: Path, data_dir: Path | None) -> dict[str, Any]:
         return super().freeze(pin_sources(protocol, target, data_dir), target, data_dir)
 
+    def citations(self, protocol: Protocol, tasks: Sequence[str]) -> Iterable[str]:
+        entries = references(__package__)
+        return [entries[key] for key in (*self.cited, *data_keys(protocol, tasks, _CITED))]
+
 
 class SchemaSuite(_Schemas):
     settings_schema = SETTINGS_SCHEMA
@@ -51,6 +62,7 @@ class SchemaSuite(_Schemas):
     methods = ("loglikelihood",)
     models = MappingProxyType({"ngram": baselines.Ngram, "constant": baselines.Constant})
     default_model = "ngram"
+    cited = ("trinh2018simple",)
 
     def plan(self, job: Job) -> Plan:
         style = Style(**job.settings)

@@ -7,17 +7,24 @@ from typing import Any
 
 import pyarrow as pa
 
+from kbench.core.citations import data_keys, references
 from kbench.core.figures import Exhibit
 from kbench.core.protocol import Protocol
 from kbench.core.suite import Job, Plan, Scores, Unit
 from kbench.core.summary import Result
 from kbench.models.backends.st import EmbeddingGemma
-from kbench.suites.base import Client, Illustrates, Suite
+from kbench.suites.base import Cites, Client, Illustrates, Suite
 from kbench.suites.vennspace import baselines, figures, items, model, scoring
 from kbench.suites.vennspace.protocol import SETTINGS_SCHEMA, TASK_SCHEMA, validate
 
+_CITED = {
+    "b06e26ac675513959a63135f11b94ea7786ed02da65db93a5650d8838cbc664b": "casanueva2020efficient",
+    "d12d6e3bc4c3103966ae786dc435913c0c563dfa328f5a3646d0e62cfeeb474d": "casanueva2020efficient",
+    "bfcca9ae515623541dc1983c94c4ed7cae9d26b42ae47d74b972e51bb6f7a21f": "larson2019evaluation",
+}
 
-class VennSpaceSuite(Suite, Illustrates):
+
+class VennSpaceSuite(Suite, Illustrates, Cites):
     settings_schema, task_schema = SETTINGS_SCHEMA, TASK_SCHEMA
     metrics = (
         "nearest_reference",
@@ -56,3 +63,7 @@ class VennSpaceSuite(Suite, Illustrates):
 
     def exhibits(self, results: Sequence[Result]) -> Iterable[Exhibit]:
         return figures.exhibits(results)
+
+    def citations(self, protocol: Protocol, tasks: Sequence[str]) -> Iterable[str]:
+        entries = references(__package__)
+        return [entries[key] for key in ("vennspace", *data_keys(protocol, tasks, _CITED))]
