@@ -1,12 +1,14 @@
 """`hf:` beside lm-eval's `HFLM.loglikelihood`: gpt2 in float32, on the same prompts and threads.
 
-To keep this short, each task is a fixed sample: its first items. lm-eval gets the best of its batch sizes.
+Each task is scored whole, since the gain depends on how prompts fill batches. lm-eval gets the best of its
+batch sizes. Times are CPU time. KBENCH_TASKS, a glob or a track, chooses some of the tasks.
 """
 
 import functools
 import json
 import os
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -15,10 +17,9 @@ from kbench.core.protocol import load_protocol
 from kbench.core.suite import Job
 from kbench.models.backends.hf import HuggingFaceModel
 from kbench.models.client import Client
-from timing import Measurement, seconds
+from timing import Measurement
 
 MODEL = "openai-community/gpt2"
-ITEMS = {"wsc273_0shot": 64, "wsc273_3shot": 10, "winogrande_0shot": 40, "winogrande_5shot": 6}
 BATCH_SIZES = (4, 16, 64)
 
 
@@ -28,7 +29,7 @@ def measure(scratch: Path) -> Iterator[Measurement]:
 
     ours = HuggingFaceModel(MODEL, device="cpu")
     protocol = load_protocol("winograd-v1")
-    client, job = Client(ours), Job(protocol, next(iter(ITEMS)), protocol.seed)
+    client, job = Client(ours), Job(protocol, next(iter(protocol.tasks)), protocol.seed)
     theirs = HFLM(MODEL, revision=ours.revision, device="cpu", dtype="float32")
 
     def by_kbench(pairs: list[tuple[str, str]], scores: list[list[float]]) -> None:
@@ -41,13 +42,15 @@ def measure(scratch: Path) -> Iterator[Measurement]:
 
     by_kbench([("Warm", " up.")], [])
     by_harness([("Warm", " up.")], [], 1)
-    for task, count in ITEMS.items():
-        pairs, scores = _pairs(task, scratch, count), []
-        own = seconds(functools.partial(by_kbench, pairs, scores), repeats=2)
-        # Sizes that hold the whole sample are all the same batch.
-        sizes = sorted({min(size, len(pairs)) for size in BATCH_SIZES})
-        best, size = min((seconds(functools.partial(by_harness, pairs, scores, n)), n) for n in sizes)
-        yield Measurement(f"{task}, first {count} items: hf:", own, "s")
+    for task in protocol.select([os.environ.get("KBENCH_TASKS", "*")]):
+        pairs, scores = _pairs(task, scratch), []
+        own = _cpu_seconds(functools.partial(by_kbench, pairs, scores))
+        yield Measurement(f"{task}, all {len(pairs):,} options: hf:", own, "s")
+        times = {}
+        for size in BATCH_SIZES:
+            times[size] = _cpu_seconds(functools.partial(by_harness, pairs, scores, size))
+            yield Measurement(f"{task}: lm-eval at batch size {size}", times[size], "s")
+        best, size = min((taken, size) for size, taken in times.items())
         yield Measurement(
             f"{task}: lm-eval at its best batch size ({size}) over hf:", best / own, "x", at_least=2
         )
@@ -56,9 +59,15 @@ def measure(scratch: Path) -> Iterator[Measurement]:
         )
 
 
-def _pairs(task: str, scratch: Path, count: int) -> list[tuple[str, str]]:
+def _cpu_seconds(work: Callable[[], None]) -> float:
+    start = time.process_time()
+    work()
+    return time.process_time() - start
+
+
+def _pairs(task: str, scratch: Path) -> list[tuple[str, str]]:
     protocol, data = load_protocol("winograd-v1"), os.environ.get("KBENCH_DATA")
-    job = Job(protocol, task, protocol.seed, limit=count, data_dir=Path(data) if data else None)
+    job = Job(protocol, task, protocol.seed, data_dir=Path(data) if data else None)
     [path] = protocol.suite.export([job], scratch)
     rows = map(json.loads, path.read_bytes().splitlines())
     return [(context, row["continuation"]) for row in rows for context in row["context_options"]]
