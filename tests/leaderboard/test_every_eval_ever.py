@@ -8,6 +8,8 @@ import jsonschema
 import pytest
 
 import kbench
+from kbench.api import Run
+from kbench.runs.groups import grouped
 
 QUIET = {"workers": 1, "progress": False}
 
@@ -24,21 +26,18 @@ def scores(record):
     }
 
 
-def group_of(run):
-    """Two seeds that lie 0.01 either side of the run."""
-
-    def seed(step):
-        metrics = tuple(replace(m, value=m.value + step) for m in run.summary.metrics)
-        return replace(run.result, summary=replace(run.summary, metrics=metrics))
-
-    means = tuple(replace(m, method="seeds", n=2, interval=(0.1, 0.9)) for m in run.summary.metrics)
-    summary = replace(run.summary, metrics=means)
-    result = replace(run.result, summary=summary, outcomes={}, replicates=[seed(-0.01), seed(0.01)])
-    return replace(run, summary=summary, _result=result)
+@pytest.fixture
+def group(small):
+    """Three memories stand for three seeds."""
+    runs = [
+        kbench.run(small, "window", options={"bits": bits}, tasks="few", **QUIET) for bits in (64, 72, 96)
+    ]
+    result = grouped("window", [kbench.load(run).result for run in runs])
+    return Run(Path("group"), result.summary, result)
 
 
 @pytest.mark.real
-def test_records_are_valid_under_the_formats_own_schema(root):
+def test_records_are_valid_under_the_formats_own_schema(root, group):
     file = metadata.distribution("every-eval-ever").locate_file("every_eval_ever/schemas/eval.schema.json")
     schema = json.loads(file.read_bytes())
     runs = [
@@ -46,7 +45,7 @@ def test_records_are_valid_under_the_formats_own_schema(root):
         root / "reference/keyed-v1/window",
         root / "reference/vennspace-v1/embeddinggemma-published",
         root / "tests/stored/runs/openai-mrcr-chat",
-        group_of(kbench.load(root / "reference/winograd-v1/ngram")),
+        group,
     ]
     for run in runs:
         jsonschema.validate(record := exported(run, name="lab/model"), schema)
@@ -71,12 +70,14 @@ def test_every_metric_keeps_its_value_interval_and_direction(root, cli):
     assert kbench.export(run=entry, output="out") == [file]
 
 
-def test_a_group_gives_its_means_its_intervals_and_each_seed(root):
-    group = group_of(kbench.load(root / "reference/winograd-v1/ngram"))
-    mean = group.summary.by_key["wsc273_0shot", "accuracy"].value
-    score = scores(exported(group))["wsc273_0shot/accuracy"]
-    assert (score["score"], json.loads(score["details"]["seeds"])) == (mean, [mean - 0.01, mean + 0.01])
-    assert [*score["uncertainty"]["confidence_interval"].values()] == [0.1, 0.9, 0.95, "seeds"]
+def test_a_group_gives_its_means_its_intervals_and_each_seed(group):
+    key = "N8_L4_V16", "acc9"
+    values = [run.summary.by_key[key].value for run in group.result.replicates]
+    score = scores(exported(group))["/".join(key)]
+    assert score["score"] == pytest.approx(sum(values) / 3) and len(set(values)) > 1
+    assert json.loads(score["details"]["seeds"]) == values
+    interval = group.summary.by_key[key].interval
+    assert [*score["uncertainty"]["confidence_interval"].values()] == [*interval, 0.95, "seeds"]
 
 
 def test_a_capacity_beyond_the_grid_is_not_given_as_a_score(root):
@@ -92,6 +93,13 @@ def test_a_deviation_or_a_variant_does_not_pass_for_the_protocol(cli):
     cli("protocol", "freeze", "minireason-v1", "--set", "seed=5", "--output", "namesake.json")
     namesake = exported(kbench.run("namesake.json", "zeros", tasks="not_", **QUIET))
     assert namesake["evaluation_results"][0]["evaluation_name"].startswith("kbench-minireason-v1-variant-")
+
+
+def test_an_impossible_score_is_not_exported(root):
+    run = kbench.load(root / "reference/keyed-v1/exact")
+    details = {task: {**own, "state_bits": 8} for task, own in run.summary.details.items()}
+    with pytest.raises(kbench.CheckFailed):
+        exported(replace(run, _result=replace(run.result, summary=replace(run.summary, details=details))))
 
 
 def test_a_published_table_is_marked_as_one(root):

@@ -13,13 +13,13 @@ from typing import Any
 from kbench.core import shipped
 from kbench.core.citations import sources_of
 from kbench.core.documents import canonical_sha256, read_json, write_json
-from kbench.core.errors import KbenchError, choices
+from kbench.core.errors import CheckFailed, KbenchError, choices
 from kbench.core.files import sha256
 from kbench.core.summary import Result, Summary
 from kbench.leaderboard.entry import ENTRY, Entry, check_name, read_entry
 from kbench.leaderboard.reproduce import command_of
 from kbench.leaderboard.scrubbing import public_json, public_model, public_text
-from kbench.suites.base import headlines_of
+from kbench.suites.base import headlines_of, impossible_scores
 
 SCHEMA_VERSION = "0.3.0"
 RELATIONSHIPS = ("first_party", "third_party", "collaborative", "other")
@@ -33,6 +33,8 @@ def write_record(
         raise KbenchError(
             f"--relationship: {relationship!r} is unknown. {choices(relationship, RELATIONSHIPS)}"
         )
+    if faults := [f"{origin}: {check.detail}" for check in impossible_scores(result)]:
+        raise CheckFailed(faults)
     entry = read_entry(origin) if (origin / ENTRY).is_file() else None
     result = replace(result, summary=replace(result.summary, model=public_model(result.summary.model)))
     summary, benchmark = result.summary, _benchmark(result)
