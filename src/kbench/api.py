@@ -54,12 +54,20 @@ class Run(Tabular):
         """The suite's headline figures by (track, name), for each track that the run completes."""
         return {(headline.track, headline.name): headline for headline in headlines_of(self.result)}
 
+    @property
+    def replicates(self) -> list[Run]:
+        """A group's runs, which hold its outcomes. A lone run has none."""
+        runs = self._result.replicates if self._result else ()
+        return [Run(Path(run.label), run.summary, run) for run in runs]
+
     def outcomes(self, task: str) -> pa.Table:
         """A row for each metric and sample of a task: task, metric, sample, cluster, value."""
         from kbench.runs.scoring import outcomes_table
 
         if task not in self.summary.tasks:
             raise KbenchError(f"{self.path} has no task {task!r}. {choices(task, self.summary.tasks)}")
+        if self.replicates:
+            raise KbenchError(f"{self.path} is a group. Each of its `replicates` has outcomes.")
         if not (stored := self._result.outcomes if self._result else {}):
             raise KbenchError(f"{self.path} has no outcomes. A run folder has, and so has a submitted entry.")
         return outcomes_table(task, {name: stored[task, name] for own, name in stored if own == task})
@@ -191,12 +199,15 @@ def run(  # type: ignore[misc]  # The first overload does not repeat the keyword
 
 
 def load(path: Place) -> Run:
-    """Open a run folder, a summary.json or a leaderboard entry. No model is built, and no code is run."""
+    """Open a run folder, a summary.json, a sweep's group or an entry. It builds no model and runs no code."""
     from kbench.leaderboard.entry import ENTRY
     from kbench.runs.finished import FinishedRun
     from kbench.runs.folder import PROTOCOL, SUMMARY
+    from kbench.runs.groups import SUFFIX, GroupFile
 
-    path = Path(path)
+    if (path := Path(path)).name.endswith(SUFFIX):
+        result = GroupFile.read(path).result
+        return Run(path, result.summary, result)
     if (folder := path.parent if path.name == ENTRY else path).joinpath(ENTRY).is_file():
         from kbench.leaderboard.check import checked_result
 
@@ -268,6 +279,10 @@ def sweep(
     *,
     options: Mapping[str, Any] | None = None,
     settings: Mapping[str, Any] | None = None,
+    select: str | Sequence[str] = (),
+    repeat: str | Sequence[str] = (),
+    by: str | None = None,
+    labels: Mapping[str, str] | None = None,
     x: str | None = None,
     output: Place | None = None,
     tasks: str | Sequence[str] = (),
@@ -284,27 +299,28 @@ def sweep(
 ) -> SweepReport:
     """Run a grid of models, options and protocol settings, and report them together. It resumes.
 
-    `models` are specs. `options` and `settings` give each key a list of values, or else one value. A point
-    that fails does not stop the others: see `.failures`. With `dry_run`, only `.forecasts` is filled.
+    `models` are specs. `options` and `settings` give each key a list of values, or else one value. The
+    keys in `select` are chosen on validation, and those in `repeat` are replicates: see `.groups`. A point
+    that fails does not stop the others: see `.failures`. `dry_run` fills only `.forecasts` and `.seconds`.
     """
     from kbench.pages.report import check_output
     from kbench.pages.sweep import SweepReport
     from kbench.runs.runner import Request
-    from kbench.runs.sweep import Sweep, as_axes
+    from kbench.runs.sweep import Design, Sweep, as_axes
 
     base = Request(
         load_protocol(os.fspath(protocol)), tasks=_several(tasks), deviations=Deviations(limit, None, split)
     )
     execution = _execution(workers, scheduler, batch_size, data_dir, cache, trust_cache, progress)
     folder = _path(output) or Path("sweeps", base.protocol.id)
-    grid = Sweep(base, execution, _several(models), as_axes(options or {}), as_axes(settings or {}), folder)
-    planned = SweepReport(grid, x)
-    check_output(planned.page)
-    planned = replace(planned, forecasts=grid.forecasts())
+    design = Design(_several(select), _several(repeat), by, dict(labels or {}))
+    axes = as_axes(options or {}), as_axes(settings or {})
+    empty = SweepReport(grid := Sweep(base, execution, _several(models), *axes, folder, design), x)
+    check_output(empty.page)
+    planned = replace(empty, forecasts=grid.forecasts(points := grid.plan(), timing=dry_run))
     if dry_run:
         return planned
-    runs, failures = grid.execute([point for point, _ in planned.forecasts])
-    (done := replace(planned, runs=runs, failures=failures)).write()
+    (done := replace(planned, **vars(grid.execute(points)))).write()
     return done
 
 
@@ -319,7 +335,10 @@ def report(runs: Place | Iterable[Place], *, output: Place | None = None, title:
     results = {run.path.resolve(): run.result for run in loaded}
     if not results:
         raise KbenchError("A report needs at least one run.")
-    made = report_of([replace(result, label=path.name) for path, result in results.items()], title)
+    made = report_of(
+        [replace(result, label=path.name.removesuffix(".group.json")) for path, result in results.items()],
+        title,
+    )
     if output:
         made.write(Path(output))
     return made

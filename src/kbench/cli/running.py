@@ -46,6 +46,14 @@ def run(every_row: bool, **keywords: Any) -> None:
 @flags.axes("-O", "--option", "options", help="Values of an option, for each model that has it. Repeatable.")
 @flags.axes("--set", "settings", help="Values of a part of the protocol, as in seed=1,2,3. Repeatable.")
 @click.option(
+    "--select", multiple=True, metavar="KEY", help="Choose this key's value on validation. Repeatable."
+)
+@click.option("--by", metavar="METRIC", help="What to select by. Default: the suite's main metric.")
+@click.option("--repeat", multiple=True, metavar="KEY", help="This key's values are replicates. Repeatable.")
+@click.option(
+    "--label", "labels", multiple=True, nargs=2, metavar="OLD NEW", help="Rename a series. Repeatable."
+)
+@click.option(
     "--x", metavar="NAME", help="The charts' axis: a key, a path, `model`, or a number in the runs' details."
 )
 @click.option("--output", type=flags.PATH, metavar="DIR", help="Default: sweeps/PROTOCOL.")
@@ -55,17 +63,17 @@ def run(every_row: bool, **keywords: Any) -> None:
 @flags.workers
 @flags.scheduler
 @flags.asking
-@click.option("--dry-run", is_flag=True, help="Check each point, say how much of it is left, and stop.")
+@click.option("--dry-run", is_flag=True, help="Check each point, estimate the time, and stop.")
 @flags.as_json
 def sweep(as_json: bool, **keywords: Any) -> None:
     """Run a grid of models, options and settings, and report them together. The same command resumes."""
-    from kbench.pages.sweep import print_sweep
-    from kbench.pages.terminal import print_json, print_table
+    from kbench.pages.sweep import print_forecasts, print_sweep
+    from kbench.pages.terminal import print_json
 
     with redirect_stdout(sys.stderr):
         swept = kbench.sweep(**keywords)
     if keywords["dry_run"]:
-        print_table(["run", "work"], [(swept.label(point), left) for point, left in swept.forecasts])
+        print_forecasts(swept)
     elif as_json:
         print_json(swept.to_json())
     else:

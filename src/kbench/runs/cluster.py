@@ -1,11 +1,11 @@
-"""Running units on the workers of a Dask scheduler, which need share no disk with this machine."""
+"""Running units and trainings on the workers of a Dask scheduler, which need share no disk with this one."""
 
 import logging
 import tempfile
 import threading
 import time
 import uuid
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import CancelledError, Future
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -16,9 +16,11 @@ import cloudpickle
 
 from kbench.core.errors import KbenchError, require
 from kbench.core.provenance import code_sha256
+from kbench.models.client import Client
 from kbench.models.files import content_sha256, files_under, with_paths, with_texts
 from kbench.models.identity import identify
 from kbench.models.spec import Recipe
+from kbench.runs.training import Slice, Sliced
 from kbench.runs.workers import Batch, Output, Worker
 
 if TYPE_CHECKING:
@@ -29,6 +31,7 @@ else:
 CONNECT_SECONDS = 10
 log = logging.getLogger(__name__)
 MAX_SENT_BYTES = 256 * 2**20
+_training = threading.Lock()  # Trainings in one process would share torch's random state.
 
 
 @dataclass(frozen=True)
@@ -70,6 +73,15 @@ class PackedRecipe:
         ):
             recipe = replace(recipe, code=replace(code, root=_write(code.sources, scratch / "code")))
         return recipe
+
+    def build(self, scratch: Path, fingerprint: str | None, address: str) -> tuple[Recipe, Client]:
+        client = (recipe := self.unpack(scratch)).build()
+        if identify(recipe, client).fingerprint != fingerprint:
+            raise KbenchError(
+                f"The model has another fingerprint on the worker at {address}: its weights or a file that "
+                "it reads differ there."
+            )
+        return recipe, client
 
 
 def pack(recipe: Recipe) -> PackedRecipe:
@@ -119,13 +131,7 @@ class ModelPlugin(distributed.WorkerPlugin):  # type: ignore[misc]  # Dask is no
         with self.lock:
             if self.opened is None:
                 worker, packed, fingerprint = cloudpickle.loads(self.pickled)
-                recipe = packed.unpack(Path(self.scratch.name))
-                client = recipe.build()
-                if identify(recipe, client).fingerprint != fingerprint:
-                    raise KbenchError(
-                        f"The model has another fingerprint on the worker at {address}: its weights or a "
-                        "file that it reads differ there."
-                    )
+                recipe, client = packed.build(Path(self.scratch.name), fingerprint, address)
                 self.opened = replace(worker, recipe=recipe, client=client)
             try:
                 return self.opened(batch)
@@ -138,8 +144,8 @@ class ModelPlugin(distributed.WorkerPlugin):  # type: ignore[misc]  # Dask is no
                 ) from None
 
 
-class Cluster:
-    def __init__(self, worker: Worker, fingerprint: str | None, scheduler: Any) -> None:
+class _Connection:
+    def __init__(self, scheduler: Any, plugin: ModelPlugin | None = None) -> None:
         self.borrowed = not isinstance(scheduler, str)
         self.client = scheduler if self.borrowed else _connect(scheduler)
         self.name = f"kbench-{uuid.uuid4().hex}"
@@ -148,7 +154,8 @@ class Cluster:
         try:
             for address, code in self.client.run(code_sha256, on_error="return").items():
                 _check_code(address, code, code_sha256())
-            self.client.register_plugin(ModelPlugin(worker, fingerprint), name=self.name)
+            if plugin:
+                self.client.register_plugin(plugin, name=self.name)
         except BaseException:
             self.close()
             raise
@@ -163,14 +170,14 @@ class Cluster:
             self.counted = time.monotonic()
         return 2 * max(1, self.workers)
 
-    def submit(self, batch: Batch) -> Future[list[Output]]:
-        outer: Future[list[Output]] = Future()
+    def _send(self, function: Callable[[str, str, bytes], Any], work: object, name: str) -> Future[Any]:
+        outer: Future[Any] = Future()
 
-        def settle(inner: Future[list[Output]]) -> None:
+        def settle(inner: Future[Any]) -> None:
             try:
                 outer.set_result(inner.result())
             except distributed.KilledWorker:
-                outer.set_exception(_lost(f"Workers kept dying on {batch.job.task}, perhaps out of memory"))
+                outer.set_exception(_lost(f"Workers kept dying on {name}, perhaps out of memory"))
             except CancelledError:
                 outer.set_exception(_lost("The scheduler was lost, or cancelled the work"))
             except BaseException as error:
@@ -178,8 +185,8 @@ class Cluster:
 
         if self.client.status != "running":
             raise _lost("The scheduler was lost")
-        pickled = cloudpickle.dumps(batch)
-        self.executor.submit(_ask, self.name, code_sha256(), pickled).add_done_callback(settle)
+        pickled = cloudpickle.dumps(work)
+        self.executor.submit(function, self.name, code_sha256(), pickled).add_done_callback(settle)
         return outer
 
     def close(self) -> None:
@@ -189,6 +196,19 @@ class Cluster:
                 self.client.unregister_worker_plugin(self.name)
         if not self.borrowed:
             self.client.close()
+
+
+class Cluster(_Connection):
+    def __init__(self, worker: Worker, fingerprint: str | None, scheduler: Any) -> None:
+        super().__init__(scheduler, ModelPlugin(worker, fingerprint))
+
+    def submit(self, batch: Batch) -> Future[list[Output]]:
+        return self._send(_ask, batch, batch.job.task)
+
+
+class TrainingCluster(_Connection):
+    def submit(self, piece: Slice) -> Future[Sliced]:
+        return self._send(_train, (piece, pack(piece.recipe)), "the training")
 
 
 def _connect(address: str) -> Any:
@@ -217,3 +237,12 @@ def _ask(name: str, code: str, pickled: bytes) -> list[Output]:
     _check_code(worker.address, code_sha256(), code)  # It may have joined after the first check.
     plugin: ModelPlugin = worker.plugins[name]
     return plugin.ask(cloudpickle.loads(pickled), worker.address)
+
+
+def _train(_: str, code: str, pickled: bytes) -> Sliced:
+    worker = distributed.get_worker()
+    _check_code(worker.address, code_sha256(), code)
+    with _training, tempfile.TemporaryDirectory(dir=worker.local_directory) as scratch:
+        piece, packed = cloudpickle.loads(pickled)
+        sliced: Sliced = piece.train(packed.build(Path(scratch), piece.fingerprint, worker.address)[1])
+    return sliced

@@ -1,14 +1,131 @@
-"""A group: runs that differ only in a replicate, such as the training seed, taken as one result."""
+"""A group: runs that differ only in a replicate, such as the seed, and how their options were chosen."""
 
+import os
 import re
 import statistics
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
 from typing import Any
 
-from kbench.core.errors import KbenchError
+from kbench.core.documents import (
+    FRACTION,
+    NAME,
+    as_record,
+    check_format,
+    check_schema,
+    read_json,
+    record,
+    write_json,
+)
+from kbench.core.errors import KbenchError, counted
 from kbench.core.replicates import METHOD, Spread
 from kbench.core.summary import AuditVerdict, GroupMetric, Metric, ModelRecord, Result, Summary
+from kbench.models.options import format_value
+from kbench.runs.finished import FinishedRun
+
+FORMAT_VERSION = 1
+SUFFIX = ".group.json"
+MAX_RUNS = 100
+_TEXT, _OPTIONS = {"type": "string", "maxLength": 2000}, {"type": "object"}
+_CANDIDATE = record({"options": _OPTIONS, "values": {"type": "array", "items": FRACTION}})
+SELECTION = record(
+    {
+        "by": NAME,
+        "on": _TEXT,
+        "tasks": {"type": "array", "items": NAME},
+        "candidates": {"type": "array", "items": _CANDIDATE, "minItems": 1},
+        "chosen": _OPTIONS,
+    }
+)
+_FILE = record(
+    {
+        "format_version": {"const": FORMAT_VERSION},
+        "label": _TEXT,
+        "runs": {"type": "array", "items": _TEXT, "minItems": 1, "maxItems": MAX_RUNS, "uniqueItems": True},
+        "selection": {**SELECTION, "type": ["object", "null"]},
+    }
+)
+
+
+@dataclass(frozen=True)
+class Candidate:
+    options: Mapping[str, Any]
+    values: Sequence[float]  # Each replicate's mean over the tasks. It has none if one diverged.
+
+    @property
+    def value(self) -> float | None:
+        return statistics.fmean(self.values) if self.values else None
+
+
+@dataclass(frozen=True)
+class Selection:
+    by: str  # The metric.
+    on: str  # The items, as a deviation: split=validation, or another seed.
+    tasks: Sequence[str]
+    candidates: Sequence[Candidate]
+    chosen: Mapping[str, Any]
+
+    @property
+    def edges(self) -> list[str]:
+        """The chosen numbers that are the least or the greatest that were tried."""
+        tried = {name: [own.options.get(name) for own in self.candidates] for name in self.chosen}
+        return [
+            f"{name}={format_value(value)}"
+            for name, value in self.chosen.items()
+            if all(type(own) is not bool and isinstance(own, int | float) for own in tried[name])
+            and value in (min(tried[name]), max(tried[name]))
+            and len(set(tried[name])) > 1
+        ]
+
+    @property
+    def note(self) -> str:
+        tried = "; ".join(
+            f"{assignments(own.options)}: {'diverged' if own.value is None else f'{own.value:.4f}'}"
+            for own in self.candidates
+        )
+        runs = counted(max(len(own.values) for own in self.candidates), "run")
+        edge = f" {' and '.join(self.edges)} is at the edge of the grid." if self.edges else ""
+        return (
+            f"{assignments(self.chosen)} was chosen on {self.on}, by the mean {self.by} over "
+            f"{counted(len(self.tasks), 'task')} and {runs} ({tried}).{edge}"
+        )
+
+
+@dataclass(frozen=True)
+class GroupFile:
+    """Names a group's run folders, so that a verb can take the group for a path."""
+
+    path: Path
+    label: str
+    runs: Sequence[Path]
+    selection: Selection | None = None
+
+    @classmethod
+    def read(cls, path: Path) -> "GroupFile":
+        check_format(document := read_json(path), FORMAT_VERSION, path)
+        check_schema(document, _FILE, path)
+        selection = document["selection"] and as_record(document["selection"], Selection)
+        runs = [Path(os.path.normpath(path.parent / run)) for run in document["runs"]]
+        return cls(path, document["label"], runs, selection)
+
+    @property
+    def name(self) -> str:
+        return self.path.name.removesuffix(SUFFIX)
+
+    @property
+    def result(self) -> Result:
+        return grouped(self.label, [FinishedRun.read(run).result for run in self.runs])
+
+    def write(self) -> None:
+        runs = [Path(os.path.relpath(run, self.path.parent)).as_posix() for run in self.runs]
+        selection = self.selection and asdict(self.selection)
+        document = {"label": self.label, "runs": runs, "selection": selection}
+        write_json(self.path, {"format_version": FORMAT_VERSION, **document})
+
+
+def assignments(options: Mapping[str, Any]) -> str:
+    return ", ".join(f"{name}={format_value(value)}" for name, value in options.items())
 
 
 def grouped(label: str, results: Sequence[Result]) -> Result:
@@ -22,6 +139,11 @@ def grouped(label: str, results: Sequence[Result]) -> Result:
 
 def group_summary(label: object, summaries: Sequence[Summary]) -> Summary:
     first = summaries[0]
+    models = [(s.protocol_sha256, s.model.id, s.model.fingerprint) for s in summaries]
+    if len(set(models)) < len(models):
+        raise KbenchError(
+            f"{label}: holds one run twice. Its replicates must differ in something that counts."
+        )
     for other in summaries:
         if other.by_key.keys() != first.by_key.keys():
             raise KbenchError(f"{label}: {first.model.id} and {other.model.id} have other tasks or metrics.")

@@ -4,12 +4,13 @@ import logging
 import re
 import shlex
 import shutil
+import time
 import uuid
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import closing
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, field, replace
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from typing import Any
 
@@ -62,6 +63,7 @@ from kbench.runs.workers import (
 )
 from kbench.suites.base import suite_of
 
+TRIAL_ITEMS = 256
 log = logging.getLogger(__name__)
 
 
@@ -145,6 +147,8 @@ class Forecast:
     tokens: int
     done: int
     training: bool = False  # The protocol has yet to train the model.
+    timeable: bool = False  # A short trial of the model costs nothing but time.
+    seconds: float | None = None  # On one core. Only a sweep's dry run estimates it.
 
     @property
     def total(self) -> int:
@@ -153,17 +157,26 @@ class Forecast:
     def __str__(self) -> str:
         left = f"{self.items:,} requests of about {self.tokens:,} tokens in all" if self.tokens else None
         done = f"; {self.done:,} are already done" if self.done else ""
-        return f"To do: {'training, then ' * self.training}{left or f'{self.items:,} items'}{done}."
+        takes = f" About {timedelta(seconds=round(self.seconds))} on one core." if self.seconds else ""
+        return f"To do: {'training, then ' * self.training}{left or f'{self.items:,} items'}{done}.{takes}"
 
 
 class Runner:
     """A request with its model built and its folder chosen. Nothing is written before `execute`."""
 
     def __init__(
-        self, request: Request, execution: Execution, output: Path | None = None, root: Path = Path("runs")
+        self,
+        request: Request,
+        execution: Execution,
+        output: Path | None = None,
+        root: Path = Path("runs"),
+        trained_in: Path | None = None,
     ) -> None:
-        """Without `output`, the folder is named after the protocol and the model, under `root`."""
-        self.request, self.execution = request, execution
+        """Without `output`, the folder is named after the protocol and the model, under `root`.
+
+        `trained_in` is a folder whose weights are this very model's, for this protocol.
+        """
+        self.request, self.execution, self.trained_in = request, execution, trained_in
         self.protocol, self.suite = request.protocol, suite_of(request.protocol)
         request.deviations.check(self.protocol)
         warn_if_namesake(self.protocol)
@@ -200,12 +213,38 @@ class Runner:
     def dry_run(self) -> Forecast:
         self.folder.check_owner(self.identity, self.hint)
         forecast = _forecast(self._open_tasks(earlier_run(self.folder), mend=False))
-        return replace(forecast, training=self.training.pending)
+        free = self.training.by_protocol or (self.recipe.kind == "builtin" and not self.trained)
+        return replace(forecast, training=self.training.pending, timeable=free)
 
-    def execute(self) -> Summary:
+    @without_exit()
+    def trial(self) -> tuple[float, float]:
+        """The seconds that the training and the scoring still take, from a few steps and a few items."""
+        training, client = self.training.trial() if self.training.by_protocol else (0.0, self.client)
+        worker, scoring = Worker(self.recipe, client=client), 0.0
+        for task in self._open_tasks(earlier_run(self.folder), mend=False):
+            job = replace(task.job, limit=min(TRIAL_ITEMS, task.job.limit or TRIAL_ITEMS))
+            worker.prepared += [job.task] * self.training.by_protocol
+            worker.client_for(job)
+            batch = next(batches(job, enumerate(checked_plan(job).units[:1]), grouped=False))
+            if not scoring:  # The first call may compile or load something.
+                worker(batch)
+            begun = time.process_time()
+            worker(batch)
+            scoring += (time.process_time() - begun) * _forecast([task]).items / batch.units[0].size
+        return training, scoring
+
+    @contextmanager
+    def begun(self) -> Iterator[None]:
+        """Hold the folder, ready for training."""
         with self.folder.owned(self.identity, self.hint), without_exit():
+            if self.trained_in and not self.folder.training.stages():
+                self.folder.training.unpack(RunFolder(self.trained_in).training.pack())
             for job in self.training.jobs if self.training.pending else ():
                 checked_plan(job)  # Bad data must not show only after the training.
+            yield
+
+    def execute(self) -> Summary:
+        with self.begun():
             self.training.run(self.execution.progress, self.execution.tensorboard)
             earlier = earlier_run(self.folder)
             tasks = self._open_tasks(earlier, mend=True)

@@ -6,8 +6,9 @@ import logging
 import signal
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -19,13 +20,54 @@ from kbench.core.suite import Job
 from kbench.core.summary import ModelRecord, Summary
 from kbench.models.client import Client
 from kbench.models.identity import cache_key
-from kbench.models.spec import Recipe
+from kbench.models.spec import Recipe, without_exit
 from kbench.models.weights import Curves, Stage, TrainingFolder, Weights, leading_to
 from kbench.runs.folder import RunFolder
 from kbench.suites.base import Trainer, Trains, suite_of
 
 CHECKPOINT_SECONDS = 10.0  # What a kill can cost. Ctrl-C and SIGTERM cost no step.
+SLICE_SECONDS = 30.0  # What a worker's death can cost. Each slice takes about half a second to start.
 log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Sliced:
+    """What a slice ends with."""
+
+    steps: int
+    share: float  # Of its stage, that is done.
+    weights: Weights | None  # If it ended a stage.
+    checkpoint: bytes | None  # None after the last stage.
+
+
+@dataclass(frozen=True, eq=False)
+class Slice:
+    """A stretch of a training, with all that any process needs to do it."""
+
+    recipe: Recipe
+    fingerprint: str | None
+    job: Job
+    checkpoint: bytes | None
+    stages: Collection[str]  # The digests of the weights so far.
+    seconds: float = SLICE_SECONDS
+
+    def trainer(self, client: Client) -> Trainer:
+        suite = suite_of(self.job.protocol)
+        assert isinstance(suite, Trains)
+        trainer = suite.trainer(self.job, client, self.checkpoint)
+        if trainer.follows in (None, *self.stages):
+            return trainer
+        log.warning("The weights that the checkpoint went on from are lost, so training starts again.")
+        return suite.trainer(self.job, client, None)
+
+    @without_exit()
+    def train(self, client: Client | None = None) -> Sliced:
+        trainer = self.trainer(client or self.recipe.build())
+        weights, end = trainer.step(), time.monotonic() + self.seconds
+        while weights is None and time.monotonic() < end:
+            weights = trainer.step()
+        done, total, _ = trainer.progress
+        return Sliced(trainer.steps, done / total, weights, trainer.checkpoint() if trainer.stage else None)
 
 
 class Training:
@@ -90,14 +132,38 @@ class Training:
             if self.pending:
                 self._train([self.folder, *filter(None, [shared])], shown, events)
 
+    def catch_up(self) -> None:
+        """Give the run and the cache what the other has."""
+        with self._locked():
+            self._exchange()
+
+    def next_slice(self) -> Slice:
+        path, digests = self.folder.checkpoint(), [stage.sha256 for stage in self.folder.stages().values()]
+        checkpoint = path.read_bytes() if path else None
+        return Slice(self.recipe, self.record.fingerprint, self.jobs[0], checkpoint, digests, SLICE_SECONDS)
+
+    def take(self, sliced: Sliced) -> None:
+        self._save_model()
+        if sliced.weights:
+            self.folder.save(sliced.weights)
+            self._say_ended(sliced.weights.stage)
+        _keep(self.folder, sliced.steps, sliced.checkpoint)
+        if sliced.weights:
+            self.catch_up()
+
+    def trial(self) -> tuple[float, Client]:
+        """The most seconds that are left, and a model that is as slow to ask as the trained one."""
+        trainer, stored = self.next_slice().trainer(self.client), self.stored()
+        stages = {self.stage_name(job.task) for job in self.jobs if job.task not in stored}
+        return trainer.seconds_left(stages) if stages else 0.0, Client(trainer.model)
+
     def finish(self, digests: Mapping[str, str | None]) -> dict[str, Any]:
         """The summary's `training`, given the SHA-256 of the weights that answered each task."""
         if trained := self.recipe.trained:
             return summarised(trained.model, trained.stages, {})
         if not (tasks := {task: self.stage_name(task) for task, digest in digests.items() if digest}):
             return {}
-        with self._locked():
-            self._exchange()
+        self.catch_up()
         self._save_model()
         return summarised(self.folder.model(), leading_to(tasks.values(), self.folder.stages()), tasks)
 
@@ -153,27 +219,15 @@ class Training:
         self.shared.unpack(self.folder.pack(ours.keys() - theirs.keys()))
         return self.shared
 
-    def _trainer(self) -> Trainer:
-        assert isinstance(self.suite, Trains)
-        if path := self.folder.checkpoint():
-            trainer = self.suite.trainer(self.jobs[0], self.client, path.read_bytes())
-            if trainer.follows in (None, *(stage.sha256 for stage in self.folder.stages().values())):
-                log.info("Training goes on from step %s.", f"{trainer.steps:,}")
-                return trainer
-            log.warning("The weights that %s went on from are lost, so training starts again.", path)
-        return self.suite.trainer(self.jobs[0], self.client, None)
-
     def _train(self, folders: Sequence[TrainingFolder], shown: bool, events: _Events | None) -> None:
-        trainer = self._trainer()
+        if (trainer := self.next_slice().trainer(self.client)).steps:
+            log.info("Training goes on from step %s.", f"{trainer.steps:,}")
         self._save_model()
 
         def checkpoint() -> None:
             content = trainer.checkpoint() if trainer.stage else None
             for folder in folders:
-                if content:
-                    folder.save_checkpoint(trainer.steps, content)
-                else:
-                    folder.drop_checkpoints()
+                _keep(folder, trainer.steps, content)
 
         with _stopping_between_steps() as stop_if_asked:
             while self.pending:
@@ -197,12 +251,22 @@ class Training:
                 for folder in folders:
                     folder.save(weights)
                 checkpoint()
-                stage = weights.stage
                 if events:
-                    events.write(stage.curves)
-                cost = f"{stage.steps:,} steps, {stage.tokens:,} tokens, {stage.seconds:,.0f} s"
-                log.info("Trained %s: %s%s.", stage.name, _latest(stage.curves, *stage.curves), cost)
+                    events.write(weights.stage.curves)
+                self._say_ended(weights.stage)
                 stop_if_asked(lambda: None)
+
+    def _say_ended(self, stage: Stage) -> None:
+        cost = f"{stage.steps:,} steps, {stage.tokens:,} tokens, {stage.seconds:,.0f} s"
+        latest = _latest(stage.curves, *stage.curves)
+        log.info("Trained %s of %s: %s%s.", stage.name, self.record.id, latest, cost)
+
+
+def _keep(folder: TrainingFolder, steps: int, checkpoint: bytes | None) -> None:
+    if checkpoint:
+        folder.save_checkpoint(steps, checkpoint)
+    else:
+        folder.drop_checkpoints()
 
 
 def summarised(model: Mapping[str, Any], stages: Sequence[Stage], tasks: Mapping[str, str]) -> dict[str, Any]:

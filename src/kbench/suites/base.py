@@ -59,6 +59,9 @@ class Suite(ProtocolRules, ModelRules):
     api_version = 2
     select_by: Sequence[str] = ()  # `sweep --select` goes by the first of these metrics that a run has.
     study: Study | None = None  # What a bare `sweep` does under this protocol.
+    seed_changes_items = (
+        True  # False where it only changes what comes with them, such as a prompt's examples.
+    )
 
     @abstractmethod
     def plan(self, job: Job) -> Plan:
@@ -119,6 +122,13 @@ class Trainer(typing.Protocol):
     @property
     def curves(self) -> Curves:
         """This stage's, so far."""
+
+    @property
+    def model(self) -> object:
+        """With the weights of the moment."""
+
+    def seconds_left(self, stages: Collection[str]) -> float:
+        """The most that it takes to end these stages, timed on a few steps. That spoils the trainer."""
 
     def step(self) -> Weights | None:
         """Take a step, and give the weights if it ends a stage."""

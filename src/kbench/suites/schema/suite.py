@@ -45,6 +45,8 @@ class _Schemas(Suite, Exports, Illustrates, Cites):
     def validate(self, protocol: Protocol) -> None:
         validate(protocol)
 
+    seed_changes_items = False
+
     def reseedable(self, protocol: Protocol) -> bool:
         return any(task["shots"] for task in protocol.tasks.values())
 

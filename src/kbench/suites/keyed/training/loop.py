@@ -12,7 +12,7 @@ import math
 import sys
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -42,6 +42,7 @@ FORMAT_VERSION = 1
 LOSS_STEPS = 50  # A point of the loss curve is the mean over this many.
 DIVERGED = 10  # Times the loss of guessing, in such a mean.
 PASS_TOKENS = 2**14  # A larger batch takes several passes, which bounds the memory.
+TRIAL_STEPS = 24  # For an estimate of the time.
 
 
 @dataclass
@@ -110,6 +111,10 @@ class Loop(ABC):
         return self.at.curves
 
     @property
+    def model(self) -> Network:
+        return self.network
+
+    @property
     @abstractmethod
     def stage(self) -> str | None: ...
 
@@ -140,6 +145,16 @@ class Loop(ABC):
             ended = self._ends_stage(before)
         at.seconds += time.perf_counter() - begun
         return self._end_stage() if ended else None
+
+    def _token_seconds(self) -> float:
+        """Of the next step, taken twice, since the first may compile kernels."""
+        questions = self.questions()
+        with self._own_settings():
+            self._update(questions)
+            begun = time.process_time()
+            self._update(questions)
+        self.at.steps += 1
+        return (time.process_time() - begun) / questions.tokens
 
     @contextmanager
     def _own_settings(self) -> Iterator[None]:
@@ -331,6 +346,14 @@ class BudgetLoop(Loop):
     def progress(self) -> tuple[int, int, str]:
         return self.at.tokens, self.training.tokens, "tokens"
 
+    def seconds_left(self, stages: Collection[str]) -> float:
+        done, share = self.at.tokens, (self.training.tokens - self.at.tokens) // TRIAL_STEPS
+        seconds = 0.0
+        for i in range(TRIAL_STEPS):
+            self.at.tokens = done + i * share + share // 2
+            seconds += share * self._token_seconds()
+        return seconds
+
     def _n_items(self) -> int:
         return self.training.n_items(self.at.tokens, ((self._bits("N").random_raw(2) >> 11) / 2**53).tolist())
 
@@ -362,6 +385,15 @@ class StagesLoop(Loop):
     @property
     def progress(self) -> tuple[int, int, str]:
         return self.at.steps - self.at.first_step, self.training.max_steps, "steps"
+
+    def seconds_left(self, stages: Collection[str]) -> float:
+        wanted, seconds = set(stages), 0.0
+        while wanted and (name := self.stage):
+            done, most, _ = self.progress
+            seconds += (most - done) * self.questions().tokens * self._token_seconds()
+            self.at.stage, self.at.first_step = self.at.stage + 1, self.at.steps
+            wanted.discard(name)
+        return seconds
 
     def questions(self) -> Questions:
         return self._questions(self.training.stages[self.at.stage], self.training.batch_size, every_key=False)
