@@ -58,7 +58,8 @@ class Run(Tabular):
     def replicates(self) -> list[Run]:
         """A group's runs, which hold its outcomes. A lone run has none."""
         runs = self._result.replicates if self._result else ()
-        return [Run(Path(run.label), run.summary, run) for run in runs]
+        root = Path() if self.path.is_file() else self.path.parent  # An entry's are named from its board.
+        return [Run(root / run.label, run.summary, run) for run in runs]
 
     def outcomes(self, task: str) -> pa.Table:
         """A row for each metric and sample of a task: task, metric, sample, cluster, value."""
@@ -355,33 +356,47 @@ def submit(
     data_dir: Place | None = None,
     workers: int | None = None,
     model_card: bool = False,
+    weights: bool = True,
+    weights_url: str | None = None,
 ) -> Submitted:
-    """Verify a run and write its leaderboard entry. See `.folder`, and `.model_card` if it was asked for.
+    """Verify a run, a group or a whole sweep, and write its entries. See `.folder` and `.folders`.
 
-    Raises `CheckFailed` if the run does not verify, or has an impossible score.
+    An entry carries any trained weights, and a user's own source with them, unless `weights` is False. For a
+    group or a sweep, the names are optional and the tables are rebuilt. `.model_card` is filled if asked for.
+    Raises `CheckFailed` if a run does not verify, or has an impossible score.
     """
     from kbench.leaderboard import submit as submitting
     from kbench.leaderboard.entry import working_reference
-    from kbench.runs.finished import FinishedRun
+    from kbench.runs.groups import SUFFIX
 
-    if name is None and not model_card:
+    entrants = submitting.entrants_of(Path(run))
+    study = entrants[0].name is not None
+    if name is None and not model_card and not study:
         raise KbenchError("An entry needs a name. Give --name NAME.")
-    finished, submission = FinishedRun.read(Path(run)), None
-    if name is not None:
-        folder = working_reference(_path(reference), create=True)
-        submission = submitting.Submission(name, folder, who, notes, disclose or {})
-    submitting.check_submission(finished, submission)
-    faults = verify(run, data_dir=data_dir, workers=workers).faults
-    if faults := faults or [
-        f"{finished.folder.path}: {c.detail}" for c in impossible_scores(finished.result)
-    ]:
-        raise CheckFailed(faults)
-    summary = submitting.public_summary(finished)
-    return submitting.Submitted(
-        summary,
-        submitting.write_entry(finished, submission) if submission else None,
-        submitting.model_card(summary, finished.protocol, name) if model_card else None,
-    )
+    folder = working_reference(_path(reference), create=True) if name is not None or not model_card else None
+    if folder and study and not Path(run).name.endswith(SUFFIX):
+        entrants = submitting.not_yet_entered(entrants, folder)
+    if len(entrants) > 1 and (name is not None or model_card):
+        raise KbenchError(
+            f"{run}: has several groups, and one name or card fits only one. Give one of its groups/."
+        )
+    facts = who, notes, disclose or {}, weights, weights_url
+    submissions = [
+        folder and submitting.Submission(own.name if name is None and own.name else str(name), folder, *facts)
+        for own in entrants
+    ]
+    for entrant, submission in zip(entrants, submissions, strict=True):
+        submitting.check_submission(entrant, submission)
+    for finished in (finished for entrant in entrants for finished in entrant.runs):
+        faults = verify(path := finished.folder.path, data_dir=data_dir, workers=workers).faults
+        if faults := faults or [f"{path}: {check.detail}" for check in impossible_scores(finished.result)]:
+            raise CheckFailed(faults)
+    pairs = zip(entrants, submissions, strict=True)
+    folders = [submitting.write_entry(entrant, submission) for entrant, submission in pairs if submission]
+    summary = entrants[0].summary
+    card = submitting.model_card(summary, entrants[0].protocol, name) if model_card else None
+    built = bool(folder and study and _refresh_tables(folder))
+    return submitting.Submitted(summary, folders[0] if folders else None, card, folders, built)
 
 
 def cite(run: Place) -> str:
@@ -476,6 +491,17 @@ def _holds_results(place: Place) -> bool:
         return isinstance(document, dict) and ("protocol_sha256" in document or "summary" in document)
     # An exported data set is often in a folder of its protocol's name.
     return path.is_dir() and (os.fspath(place) not in shipped.protocols() or (path / "summary.json").exists())
+
+
+def _refresh_tables(reference: Path) -> bool:
+    from kbench.core.files import write_atomic
+    from kbench.leaderboard.check import inspect
+    from kbench.pages.site import markdown_tables
+
+    inspection = inspect(reference)
+    for path, text in markdown_tables(reference, inspection).items():
+        write_atomic(path, text)
+    return not inspection.faults
 
 
 def _execution(

@@ -1,5 +1,6 @@
 """A real scheduler and worker processes on loopback, each in a folder of its own."""
 
+import functools
 import json
 import os
 import shutil
@@ -163,3 +164,34 @@ def test_a_model_that_starts_processes_on_a_daemonic_worker_is_told_the_cure(sma
         pytest.raises(kbench.KbenchError, match="num_workers=0"),
     ):
         kbench.run(small, model, scheduler=client)
+
+
+@pytest.mark.real
+def test_trainings_go_on_from_their_slices_when_a_worker_dies(lab, root, cli, monkeypatch):
+    from kbench.pages.report import Report
+    from kbench.runs import training
+
+    sizes = 'settings.sizes={"train": 200, "validation": 20, "test": 40}'
+    changes = ["name=short", sizes, "settings.training.tokens=30000", "settings.training.questions=8"]
+    flags = [word for change in [*changes, "settings.training.checks=1"] for word in ("--set", change)]
+    cli("protocol", "freeze", "keyed-arch-v1", "--output", "short.json", *flags)
+    shutil.copy(root / "examples/keyed_mixer.py", "mine.py")
+    workers, steps, take = lab.add_workers(2, OMP_NUM_THREADS="1"), [], training.Training.take
+
+    def take_and_kill(self, sliced):
+        steps.append((self.record.id, sliced.steps))
+        if len(steps) == 3:
+            workers[0].kill()
+        take(self, sliced)
+
+    monkeypatch.setattr(Report, "write", lambda *_: None)
+    monkeypatch.setattr(training, "SLICE_SECONDS", 0.2)
+    sweep = functools.partial(
+        kbench.sweep, "short.json", "mine.py:Mixer", options={"seed": [0, 1]}, tasks="N1_*"
+    )
+    local = sweep(output="local", workers=2)
+    monkeypatch.setattr(training.Training, "take", take_and_kill)
+    remote = sweep(output="remote", scheduler=lab.address)
+    assert len(steps) > 4 and len(set(steps)) == len(steps) and not remote.failures
+    for ours, theirs in zip(remote.runs, local.runs, strict=True):
+        assert ours.summary.training["stages"][0]["sha256"] == theirs.summary.training["stages"][0]["sha256"]

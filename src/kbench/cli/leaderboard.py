@@ -12,8 +12,7 @@ from kbench.cli import flags
 
 MOST_REMARKS = 10
 STEPS = """Wrote {folder}. Read its entry.json, since it will be public. Then, in your fork of kbench:
-
-    kbench leaderboard build{flag}
+{build}
     kbench leaderboard check{flag}
     git switch -c {branch}
     git add {reference}
@@ -38,14 +37,22 @@ reference_flag = click.option(
 @click.option(
     "--model-card", is_flag=True, help="Print Hugging Face model-card metadata. Then --name is optional."
 )
+@click.option(
+    "--weights/--no-weights", default=True, help="Whether it carries trained weights, and your source."
+)
+@click.option(
+    "--weights-url", metavar="URL", help="The folder where you will upload weights too large to carry."
+)
 def submit(**keywords: Any) -> None:
-    """Verify a run and write its leaderboard entry."""
+    """Verify a run, a group or a whole sweep, and write its leaderboard entries."""
     submitted = kbench.submit(**keywords)
     if folder := submitted.folder:
         reference = shlex.quote(str(folder.parents[1]))
+        flag = f" --reference {reference}" if keywords["reference"] else ""
         steps = STEPS.format(
-            folder=folder,
-            flag=f" --reference {reference}" if keywords["reference"] else "",
+            folder=" and ".join(map(str, submitted.folders)),
+            build="" if submitted.built else f"\n    kbench leaderboard build{flag}",
+            flag=flag,
             branch="entry-" + folder.name.replace(".", "-"),
             reference=reference,
             name=folder.name,
@@ -109,6 +116,8 @@ def build(reference: Path | None, output: Path, no_site: bool) -> None:
 @click.option("--protocol", "protocols", multiple=True, metavar="GLOB", help="Only these. Repeatable.")
 @click.option("--entry", "entries", multiple=True, metavar="GLOB", help="Only these. Repeatable.")
 @click.option("--no-download", is_flag=True, help="Skip entries whose data or model would be downloaded.")
+@click.option("--trust", is_flag=True, help="Run the source that an entry holds. Read it first.")
+@click.option("--since", metavar="REVISION", help="Score only a sample of the weights that git had then.")
 @flags.data_dir
 @flags.workers
 def reproduce(
@@ -116,10 +125,12 @@ def reproduce(
     protocols: tuple[str, ...],
     entries: tuple[str, ...],
     no_download: bool,
+    trust: bool,
+    since: str | None,
     data_dir: Path | None,
     workers: int | None,
 ) -> None:
-    """Run the entries of built-in models again, with no cache, and expect their numbers."""
+    """Run built-in models again with no cache, or score entries' weights, and expect their numbers."""
     from collections import Counter
 
     from kbench.leaderboard import reproduce as reruns
@@ -127,7 +138,7 @@ def reproduce(
     from kbench.pages.terminal import say
 
     verdicts: Counter[str] = Counter()
-    choice = reruns.Choice(protocols, entries, not no_download, data_dir, workers)
+    choice = reruns.Choice(protocols, entries, not no_download, data_dir, workers, trust, since)
     for attempt in reruns.reproduce(working_reference(reference), choice):
         verdicts[attempt.verdict] += 1
         remarks, more = attempt.remarks[:MOST_REMARKS], len(attempt.remarks) - MOST_REMARKS

@@ -45,6 +45,12 @@ def widened(value: float, below: float, above: float, *groups: Sequence[float]) 
     return value - math.hypot(seeds, below), value + math.hypot(seeds, above)
 
 
+def predicted(value: float, interval: tuple[float, float], values: Sequence[float]) -> tuple[float, float]:
+    """Where one more replicate falls, given the interval of the mean of `values`."""
+    further = _half_width([values]) * math.sqrt(len(values))
+    return value - math.hypot(value - interval[0], further), value + math.hypot(interval[1] - value, further)
+
+
 def _half_width(groups: Sequence[Sequence[float]]) -> float:
     """Student's for one group, and Welch's for two. A lone value counts as fixed."""
     from scipy.special import stdtrit

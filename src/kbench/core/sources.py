@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import math
 import os
 import re
 from collections.abc import Mapping
@@ -138,7 +139,7 @@ def download_path(source: Mapping[str, str], home: Path) -> Path:
     return home / "data" / sha256(source["url"].encode(errors="replace"))[:16] / (name or "file")
 
 
-def download(source: Mapping[str, str], home: Path) -> Path:
+def download(source: Mapping[str, str], home: Path, most_bytes: float = math.inf) -> Path:
     import filelock
     import pooch
     import requests
@@ -157,7 +158,7 @@ def download(source: Mapping[str, str], home: Path) -> Path:
                 leftover.unlink()
         log.info("Downloading %s to %s", redacted(source["url"]), path)
         with replacing(path) as scratch, Progress(path.name, "bytes") as progress:
-            transfer = _Transfer(progress)
+            transfer = _Transfer(progress, most_bytes)
             fetch = pooch.HTTPDownloader(transfer, _CHUNK_BYTES, timeout=TIMEOUT_SECONDS)
             try:
                 fetch(source["url"], str(scratch), None)
@@ -172,7 +173,7 @@ def download(source: Mapping[str, str], home: Path) -> Path:
             if scratch.stat().st_size < transfer.total:
                 raise DownloadError(f"it was cut short after {scratch.stat().st_size:,} bytes")
             if pin and (got := file_sha256(scratch)) != pin:
-                raise DownloadError(f"what came has SHA-256 {got}, but the protocol pins {pin}")
+                raise DownloadError(f"what came has SHA-256 {got}, but {pin} is pinned")
     return path
 
 
@@ -181,11 +182,14 @@ class _Transfer:
     """What pooch reports to. It sets the total once the server answers."""
 
     progress: Progress
+    most: float
     total: int = -1
 
     def update(self, size: int) -> None:
         self.progress.total = self.total or None
         self.progress.advance(size)
+        if self.total > self.most or (not self.total and self.progress.done > self.most):
+            raise DownloadError(f"it is larger than the limit of {self.most:,} bytes")
 
     def reset(self) -> None:
         self.progress.done = 0

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -44,7 +44,8 @@ _METRIC = _object(
         "interval": INTERVAL,
         "method": _TEXT,
         "n": {"type": "integer", "minimum": 1},
-    }
+    },
+    {"values": {"type": "array", "items": FRACTION, "minItems": 2}},
 )
 _MODEL = _object(
     {"id": _TEXT, "fingerprint": {"type": ["string", "null"]}},
@@ -250,7 +251,9 @@ def parse_summary(document: Any, origin: object) -> Summary:
         if (key := (row["task"], row["name"])) in seen:
             raise KbenchError(f"{origin}: metrics[{i}]: {row['name']} of {row['task']} is repeated.")
         seen.add(key)
-    return as_record({**document, "deviations": Deviations.from_labels(document["deviations"])}, Summary)
+    summary = as_record({**document, "deviations": Deviations.from_labels(document["deviations"])}, Summary)
+    rows = zip(document["metrics"], summary.metrics, strict=True)
+    return replace(summary, metrics=tuple(as_record(r, GroupMetric) if "values" in r else m for r, m in rows))
 
 
 def refuse_entry(path: Path) -> None:

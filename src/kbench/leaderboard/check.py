@@ -1,9 +1,9 @@
-"""Recomputing every entry from its outcomes. Nothing that an entry names is opened, imported or run."""
+"""Recomputing every entry from its outcomes. Nothing that an entry holds or names is imported or run."""
 
 import functools
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import pyarrow as pa
@@ -16,8 +16,10 @@ from kbench.core.intervals import Outcomes
 from kbench.core.protocol import Protocol
 from kbench.core.summary import Result
 from kbench.leaderboard import entry as entries
+from kbench.leaderboard import weights
 from kbench.leaderboard.entry import (
     ENTRY,
+    LITTER,
     MAX_BYTES,
     OUTCOMES,
     PROTOCOL,
@@ -28,21 +30,27 @@ from kbench.leaderboard.entry import (
     subfolders,
 )
 from kbench.leaderboard.standings import Division, divisions
+from kbench.models.weights import TRAINING, TrainingFolder
 from kbench.runs import scoring
-from kbench.runs.mismatches import Key, builtin_mismatches, metric_mismatches, same_samples
+from kbench.runs.groups import grouped
+from kbench.runs.mismatches import Key, builtin_mismatches, json_mismatches, metric_mismatches, same_samples
 from kbench.runs.scoring import compute_metrics
 from kbench.suites.base import exhibits_of, headlines_of, impossible_scores
 
 MAX_ROWS = 5_000_000
 MAX_UNPACKED_BYTES = 64 * 2**20
 MAX_UNITS = 500_000  # Summed over the distinct sizes, since each size draws resamples of its own.
-_LITTER = (".DS_Store", "Thumbs.db", "desktop.ini")  # File managers leave these.
 
 
 @dataclass(frozen=True)
 class CheckedEntry:
     entry: Entry
     result: Result
+    replicates: Sequence["CheckedEntry"] = ()
+
+    @property
+    def runs(self) -> Sequence["CheckedEntry"]:
+        return self.replicates or [self]
 
 
 @dataclass(frozen=True)
@@ -84,7 +92,7 @@ def inspect(reference: Path) -> Inspection:
         if not subfolders(folder):
             faults.append(f"{folder}: holds no entry. Remove it.")
         members = [member for path in subfolders(folder) if (member := check_entry(path, protocol, faults))]
-        faults += _disagreements(members)
+        faults += _disagreements([run for member in members for run in member.runs])
         inspection.faults += faults
         inspection.boards += [] if faults else [Board(folder, protocol, members)]
     return inspection
@@ -99,17 +107,20 @@ def protocol_of(board: Path) -> Protocol:
     raise KbenchError(f"{board}: names no released protocol, and has no {PROTOCOL}. {hint}")
 
 
-def check_entry(folder: Path, protocol: Protocol, faults: list[str]) -> CheckedEntry | None:
+def check_entry(
+    folder: Path, protocol: Protocol, faults: list[str], inner: bool = False
+) -> CheckedEntry | None:
     """The entry if it is sound. Otherwise its faults are appended."""
     before = len(faults)
     try:
-        _check_folder(folder, faults)
+        _check_sizes(folder, faults)
         document = entries.read_document(folder)
         entry = entries.parse_entry(document, folder)
+        _check_names(entry, faults)
         faults += (f"{entry.file}: {cause}" for cause in objections(entry.summary, protocol))
-        outcomes = _check_published(entry, faults) if entry.published else _recompute(entry, protocol, faults)
-        checked = bool(entry.audit and entry.audit.passed)
-        result = Result(entry.name, protocol, entry.summary, checked, outcomes, entry.audit)
+        if entry.replicates and inner:
+            raise KbenchError(f"{entry.file}: a group cannot hold a group.")
+        member = (_check_group if entry.replicates else _check_run)(entry, protocol, faults)
         if len(faults) == before and not entry.published and document["seal"] != entries.seal_of(document):
             faults.append(
                 f"{entry.file}: the summary or audit was edited after `kbench submit` wrote it, since the "
@@ -118,18 +129,54 @@ def check_entry(folder: Path, protocol: Protocol, faults: list[str]) -> CheckedE
         if len(faults) == before and not entry.published:
             faults += (f"{entry.file}: {why}" for why in builtin_mismatches(entry.summary.model, protocol))
         if len(faults) == before:
-            _check_drawable(entry, result)
+            _check_drawable(entry, member.result)
     except KbenchError as error:
         faults.append(str(error))
     except OSError as error:
         faults.append(f"{error.filename or folder}: cannot read: {error.strerror}.")
-    return CheckedEntry(entry, result) if len(faults) == before else None
+    return member if len(faults) == before else None
+
+
+def _check_run(entry: Entry, protocol: Protocol, faults: list[str]) -> CheckedEntry:
+    outcomes = _check_published(entry, faults) if entry.published else _recompute(entry, protocol, faults)
+    if any(metric.point(0).values for metric in entry.summary.metrics):
+        faults.append(f"{entry.file}: only a group's metrics have `values`.")
+    faults += weights.faults(entry, protocol) if entry.weights is not None else ()
+    checked = bool(entry.audit and entry.audit.passed)
+    return CheckedEntry(entry, Result(entry.name, protocol, entry.summary, checked, outcomes, entry.audit))
+
+
+def _check_group(entry: Entry, protocol: Protocol, faults: list[str]) -> CheckedEntry:
+    """Each replicate is an entry of its own, and all that the group says must follow from those."""
+    checked = [check_entry(entry.folder / name, protocol, faults, inner=True) for name in entry.replicates]
+    runs = [run for run in checked if run and not run.entry.published]
+    if len(runs) < len(checked):
+        raise KbenchError(f"{entry.file}: not all of its replicates are sound runs.")
+    result = grouped(entry.name, [replace(r.result, label=f"{entry.name}/{r.entry.name}") for r in runs])
+    stored, expected = (
+        {"summary": {**summary.to_json(), "provenance": {}}, "audit": audit, "replicates": ids}
+        for summary, audit, ids in (
+            (entry.summary, entry.audit, dict(entry.replicates)),
+            (result.summary, result.audit, {run.entry.name: run.entry.summary.model.id for run in runs}),
+        )
+    )
+    faults += (f"{entry.file}: {why}" for why in json_mismatches(stored, expected, "entry", "its replicates"))
+    codes = [
+        TrainingFolder(r.entry.folder / TRAINING).model()["code"] for r in runs if r.entry.weights is not None
+    ]
+    models = [(run.entry.summary.model.spec, run.entry.weights) for run in runs]
+    if any(own != (entry.summary.model.spec, entry.weights) for own in models) or any(
+        c != codes[0] for c in codes
+    ):
+        faults.append(f"{entry.file}: its replicates differ in their model, their source or their `weights`.")
+    return CheckedEntry(entry, result, runs)
 
 
 def checked_result(folder: Path) -> Result:
     """One entry, which must be sound."""
     faults: list[str] = []
-    protocol = protocol_of(folder.resolve().parent)
+    parent = folder.resolve().parent
+    protocol = protocol_of(parent.parent if (parent / ENTRY).is_file() else parent)
     if (member := check_entry(folder if folder.name else folder.resolve(), protocol, faults)) is None:
         raise KbenchError(faults[0])
     return member.result
@@ -138,29 +185,33 @@ def checked_result(folder: Path) -> Result:
 def _strays(folder: Path, expected: Sequence[str]) -> Iterator[str]:
     paths = sorted(path for path in folder.iterdir() if not path.name.startswith("."))
     for path in paths:
-        if not path.is_dir() and path.name not in (*expected, *_LITTER):
+        if not path.is_dir() and path.name not in (*expected, *LITTER):
             yield f"{path}: does not belong in a leaderboard. Remove it."
     for name, count in Counter(path.name.casefold() for path in paths).items():
         if count > 1:
             yield f"{folder / name}: {count} names differ only in case, which some file systems ignore."
 
 
-def _check_folder(folder: Path, faults: list[str]) -> None:
-    """Sizes are checked here, before anything is parsed."""
+def _check_sizes(folder: Path, faults: list[str]) -> None:
+    """Before anything is parsed."""
     try:
         entries.check_name(folder.name)
     except KbenchError as error:
         faults.append(f"{folder}: {error}")
-    files = [path for path in sorted(folder.iterdir()) if path.name not in _LITTER]
-    if odd := [
-        path for path in [folder, *files] if path.is_symlink() or not (path == folder or path.is_file())
-    ]:
-        raise KbenchError(f"{odd[0]}: not a plain file. An entry holds {ENTRY} and {OUTCOMES}.")
-    faults += (
-        f"{path}: does not belong in an entry." for path in files if path.name not in (ENTRY, OUTCOMES)
-    )
-    if (size := sum(path.stat().st_size for path in files)) > MAX_BYTES:
+    paths = [path for path in sorted(folder.iterdir()) if path.name not in LITTER]
+    for path in [folder, *paths]:
+        if path.is_symlink() or not (
+            path.is_file() or (path.is_dir() and path.name not in (ENTRY, OUTCOMES))
+        ):
+            raise KbenchError(f"{path}: not a plain file. An entry holds {ENTRY} and {OUTCOMES}.")
+    if (size := sum(path.stat().st_size for path in paths if path.is_file())) > MAX_BYTES:
         raise KbenchError(f"{folder}: takes {size:,} bytes, past the limit of {MAX_BYTES:,}.")
+
+
+def _check_names(entry: Entry, faults: list[str]) -> None:
+    own = entry.replicates or [OUTCOMES, *([TRAINING] if entry.weights is not None else [])]
+    strays = (path for path in sorted(entry.folder.iterdir()) if path.name not in (ENTRY, *own, *LITTER))
+    faults += (f"{path}: does not belong in an entry." for path in strays)
 
 
 def _check_published(entry: Entry, faults: list[str]) -> Mapping[Key, Outcomes]:

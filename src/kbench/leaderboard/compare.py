@@ -5,7 +5,7 @@ import logging
 import re
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,8 @@ from kbench.core.display import Tabular
 from kbench.core.documents import NAME
 from kbench.core.errors import KbenchError, choices, listed
 from kbench.core.protocol import Protocol
-from kbench.core.summary import TOLERANCE, Metric, Summary, read_summary
+from kbench.core.replicates import predicted
+from kbench.core.summary import TOLERANCE, GroupMetric, Metric, Summary, read_summary
 from kbench.leaderboard.entry import (
     ENTRY,
     MAX_BYTES,
@@ -27,6 +28,7 @@ from kbench.leaderboard.entry import (
     shortfall,
     subfolders,
 )
+from kbench.runs.groups import SUFFIX, GroupFile
 
 CAVEAT = "This is a consistency check: it does not test equivalence, nor that the code is the same."
 log = logging.getLogger(__name__)
@@ -135,7 +137,7 @@ def _heading(summary: Summary) -> dict[str, Any]:
 
 
 def compare(path: Path, against: str | None = None, reference: Path | None = None) -> Comparison | Standing:
-    summary = read_summary(path)
+    summary = GroupFile.read(path).result.summary if path.name.endswith(SUFFIX) else read_summary(path)
     if reference and not reference.is_dir():
         raise KbenchError(f"{reference}: no such reference folder.")
     if not re.fullmatch(rf"{NAME['pattern'].partition('$')[0]}-v\d+", summary.protocol):
@@ -164,7 +166,11 @@ def _may_be_of(folder: Path, model_id: str) -> bool:
         suppress(OSError, ValueError, LookupError, TypeError, RecursionError),
         (folder / ENTRY).open("rb") as file,
     ):
-        return bool(json.loads(file.read(MAX_BYTES))["summary"]["model"]["id"] == model_id)
+        document = json.loads(file.read(MAX_BYTES))
+        return model_id in (
+            document["summary"]["model"]["id"],
+            *dict(document.get("replicates", {})).values(),
+        )
     return read_entry(folder).summary.model.id == model_id  # Which names the fault.
 
 
@@ -211,13 +217,23 @@ def _against(summary: Summary, protocol: Protocol, entry: Entry, origin: Path) -
         log.warning(
             "The run and %s differ in %s, so they are never ranked together.", entry.name, listed(conflicts)
         )
-    checked = [Checked(metric, theirs[key]) for key, metric in summary.by_key.items() if key in theirs]
+    checked = [
+        Checked(metric, _expected(theirs[key])) for key, metric in summary.by_key.items() if key in theirs
+    ]
     for row in (row for row in checked if row.run.n != row.reference.n):
         raise KbenchError(
             f"{origin}: {row.run.name} of {row.run.task} has n = {row.run.n:,}, but {entry.name} has "
             f"{row.reference.n:,} on the same data. Run `kbench verify` on the run folder."
         )
     return Comparison(summary, entry, checked, [m for key, m in summary.by_key.items() if key not in theirs])
+
+
+def _expected(metric: Metric) -> Metric:
+    """A training on another machine is as good as a new seed, and one seed strays further than a mean."""
+    if not isinstance(metric, GroupMetric):
+        return metric
+    low, high = predicted(metric.value, metric.interval, metric.values)
+    return replace(metric, interval=(max(low, 0.0), min(high, 1.0)))
 
 
 def _place(metric: Metric, protocol: Protocol, entries: Sequence[Entry]) -> Place:

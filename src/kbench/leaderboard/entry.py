@@ -23,19 +23,21 @@ from kbench.core.documents import (
 from kbench.core.errors import KbenchError, listed
 from kbench.core.protocol import Protocol, load_protocol
 from kbench.core.summary import AuditVerdict, Summary, parse_summary
+from kbench.runs.groups import MAX_RUNS, SELECTION, Selection
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # It adds weights and groups. An entry with neither is still written as version 1.
 ENTRY, OUTCOMES = "entry.json", "outcomes.parquet"
 TABLES, PROTOCOL = "README.md", "protocol.json"  # Beside a protocol's entries.
 MAX_BYTES = 999_999  # Both files together.
 MAX_NOTES = 2000
+LITTER = (".DS_Store", "Thumbs.db", "desktop.ini")  # File managers leave these.
 
 _CLONE = ("reference", "benchmarks", "src/kbench")  # What marks a clone of kbench.
 _DEVICE = re.compile(r"(con|prn|aux|nul|com\d|lpt\d)(\.|$)", re.IGNORECASE)  # No file name on Windows.
 _LINE = {"type": "string", "maxLength": 200}
 _COMMON = {
-    "format_version": {"const": FORMAT_VERSION},
-    "kind": {"enum": ["run", "published"]},
+    "format_version": {"enum": [1, FORMAT_VERSION]},
+    "kind": {"enum": ["run", "published", "group"]},
     "submitted": {
         "type": "string",
         "pattern": r"^\d{4}-\d\d-\d\dT\d\d:\d\d:\d\dZ$",
@@ -61,10 +63,21 @@ _AUDIT = record(
         "failed": {"type": "array", "items": _LINE},
     }
 )
-_URL = {"type": "string", "pattern": r"^https?://[\w.~:/?#@!$&*+,;=%-]{1,500}$(?!\n)", "description": "a URL"}
-_CITATION = record({"text": {"type": "string", "minLength": 1, "maxLength": MAX_NOTES}}, {"url": _URL})
-_RUN = record({**_COMMON, "outcomes_sha256": DIGEST, "seal": DIGEST}, {**_OPTIONAL, "audit": _AUDIT})
-_PUBLISHED = record({**_COMMON, "citation": _CITATION}, _OPTIONAL)
+URL = {"type": "string", "pattern": r"^https?://[\w.~:/?#@!$&*+,;=%-]{1,500}$(?!\n)", "description": "a URL"}
+_CITATION = record({"text": {"type": "string", "minLength": 1, "maxLength": MAX_NOTES}}, {"url": URL})
+_FACTS = {"audit": _AUDIT, "weights": record({}, {"url": URL}), "selection": SELECTION}
+_RUN = record({**_COMMON, "outcomes_sha256": DIGEST, "seal": DIGEST}, {**_OPTIONAL, **_FACTS})
+_REPLICATES = {
+    "type": "object",
+    "propertyNames": NAME,
+    "additionalProperties": {"type": "string"},
+    "minProperties": 2,
+    "maxProperties": MAX_RUNS,
+}
+_KINDS = {
+    "published": record({**_COMMON, "citation": _CITATION}, _OPTIONAL),
+    "group": record({**_COMMON, "replicates": _REPLICATES, "seal": DIGEST}, {**_OPTIONAL, **_FACTS}),
+}
 
 
 @dataclass(frozen=True)
@@ -78,6 +91,9 @@ class Entry:
     audit: AuditVerdict | None = None
     citation: Mapping[str, str] | None = None
     outcomes_sha256: str | None = None
+    weights: Mapping[str, str] | None = None  # Empty if they lie in the entry, and otherwise their `url`.
+    replicates: Mapping[str, str] = field(default_factory=dict)  # A group's: each one's model id, by folder.
+    selection: Selection | None = None
 
     @property
     def name(self) -> str:
@@ -92,6 +108,10 @@ class Entry:
         return self.citation is not None
 
     @property
+    def selection_note(self) -> str:
+        return self.selection.note if self.selection else ""
+
+    @property
     def seniority(self) -> tuple[bool, str, str]:
         """Sorts published entries first, and then the oldest."""
         return not self.published, self.submitted, self.name
@@ -104,25 +124,35 @@ def check_name(name: str) -> None:
         raise KbenchError(f"{name!r} cannot name an entry: it is reserved. Choose another.")
 
 
-def run_document(entry: Entry) -> dict[str, Any]:
-    """The entry.json of a run."""
+def entry_document(entry: Entry) -> dict[str, Any]:
+    """The entry.json of a run or a group."""
+    added = {
+        "replicates": dict(entry.replicates) or None,
+        "weights": entry.weights,
+        "selection": entry.selection and asdict(entry.selection),
+    }
+    added = {key: value for key, value in added.items() if value is not None}
     document: dict[str, Any] = {
-        "format_version": FORMAT_VERSION,
-        "kind": "run",
+        "format_version": FORMAT_VERSION if added else 1,
+        "kind": "group" if entry.replicates else "run",
         "submitted": entry.submitted,
         "who": entry.who,
         "notes": entry.notes,
         "disclosures": dict(entry.disclosures),
-        **({"audit": {**asdict(entry.audit), "failed": [*entry.audit.failed]}} if entry.audit else {}),
-        "outcomes_sha256": entry.outcomes_sha256,
+        **({"audit": asdict(entry.audit)} if entry.audit else {}),
+        **({} if entry.replicates else {"outcomes_sha256": entry.outcomes_sha256}),
+        **added,
     }
     summary = entry.summary.to_json()
-    return {**document, "seal": seal_of({**document, "summary": summary}), "summary": summary}
+    sealed = {**document, "seal": seal_of({**document, "summary": summary}), "summary": summary}
+    return dict(json.loads(json.dumps(sealed)))
 
 
 def seal_of(document: Mapping[str, Any]) -> str:
     """A digest of the parts that only `submit` writes. It shows a stray edit, not a forgery."""
     parts = [document.get(key) for key in ("summary", "audit", "outcomes_sha256")]
+    if added := {key: document[key] for key in ("replicates", "selection") if key in document}:
+        parts.append(added)
     # RFC 8785 has no integers past 2⁵³, but a model's seed may be one.
     return canonical_sha256(json.loads(json.dumps(parts), parse_int=float))
 
@@ -136,8 +166,8 @@ def read_document(folder: Path) -> Any:
 def parse_entry(document: Any, folder: Path) -> Entry:
     path = folder / ENTRY
     check_format(document, FORMAT_VERSION, path)
-    published = isinstance(document, dict) and document.get("kind") == "published"
-    check_schema(document, _PUBLISHED if published else _RUN, path)
+    kind = document.get("kind") if isinstance(document, dict) else None
+    check_schema(document, _KINDS.get(str(kind), _RUN), path)
     summary = parse_summary(document["summary"], f"{path}: summary")
     return as_record({**document, "folder": folder, "summary": summary}, Entry)
 

@@ -1,6 +1,8 @@
 """How far an entry can be trusted, the command that gives its numbers, and running that again."""
 
 import fnmatch
+import shlex
+import subprocess
 import tempfile
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -20,17 +22,21 @@ from kbench.runs.mismatches import has_plain_options, json_mismatches, metric_mi
 from kbench.runs.runner import Execution, Request, Runner
 from kbench.suites.base import suite_of
 
+SAMPLE = 100  # Of each task, for an entry with weights that has not changed.
 _RERUN = "the rerun's outputs"
 
 
 class Trust(StrEnum):
     PUBLISHED = "published elsewhere"
     SELF_REPORTED = "self-reported"
+    RESCORABLE = "rescorable"
     REPRODUCIBLE = "reproducible"
 
 
 MEANINGS = {
     Trust.REPRODUCIBLE: "A built-in model. The command shown gives these numbers.",
+    Trust.RESCORABLE: "It carries its trained weights, so anyone can score them again, on its own items "
+    "and on fresh ones. That it kept to the training budget is unproved, unless it is trained again.",
     Trust.SELF_REPORTED: "Every value and interval was recomputed from the submitted outcomes. "
     "The outcomes themselves could be forged.",
     Trust.PUBLISHED: "Copied from the cited source. It has no outcomes, so nothing was recomputed.",
@@ -40,9 +46,13 @@ MEANINGS = {
 def trust_of(entry: Entry, protocol: Protocol) -> Trust:
     if entry.published:
         return Trust.PUBLISHED
+    if entry.weights is not None:
+        return Trust.RESCORABLE
     model = entry.summary.model
     builtin = suite_of(protocol).models.get(model.spec) if model.kind == "builtin" else None
     rerunnable = builtin is not None and getattr(builtin, "reproducible", True)
+    # A training comes out otherwise on another machine.
+    rerunnable = rerunnable and not getattr(builtin, "trains", False)
     return Trust.REPRODUCIBLE if rerunnable and has_plain_options(model) else Trust.SELF_REPORTED
 
 
@@ -61,6 +71,26 @@ def command_of(summary: Summary, protocol: Protocol) -> str:
     return Request(named, tasks=patterns, deviations=summary.deviations).command(summary.model)
 
 
+def commands_of(entry: Entry, protocol: Protocol) -> list[tuple[str, str]]:
+    """Each command that checks an entry, after what it does."""
+    summary, commands = entry.summary, []
+    if trust_of(entry, protocol) == Trust.RESCORABLE:
+        words = ["kbench", "leaderboard", "reproduce", "--protocol", protocol.id, "--entry", entry.name]
+        own = summary.model.kind != "builtin"
+        about = "Score its weights again" + (", once you have read its source" if own else "")
+        commands.append((about, shlex.join([*words, "--trust"] if own else words)))
+    if entry.published or summary.model.kind == "live":
+        return commands
+    command = command_of(summary, protocol)
+    if entry.replicates:  # Their folders are named like seed-0.
+        key = next(iter(entry.replicates)).partition("-")[0]
+        values = [name.partition("-")[2] for name in entry.replicates]
+        if key != "run" and all(value.isdigit() for value in values):
+            command = command.replace("kbench run", "kbench sweep", 1)
+            command += " " + shlex.join(["-O", f"{key}={','.join(values)}", "--repeat", key])
+    return [*commands, ("Train and score it again" if summary.training else "Run it again", command)]
+
+
 @dataclass(frozen=True)
 class Choice:
     protocols: Sequence[str] = ()  # Globs, as are the entries.
@@ -68,6 +98,8 @@ class Choice:
     download: bool = True
     data_dir: Path | None = None
     workers: int | None = None
+    trust: bool = False  # An entry's source may be run.
+    since: str | None = None  # A git revision. Weights that were there already are scored on a sample.
 
 
 @dataclass(frozen=True)
@@ -80,6 +112,7 @@ class Attempt:
 def reproduce(reference: Path, choice: Choice) -> Iterator[Attempt]:
     boards = _matching(subfolders(reference), choice.protocols, "leaderboard")
     folders = _matching([folder for board in boards for folder in subfolders(board)], choice.entries, "entry")
+    changed = None if choice.since is None else _changed(reference, choice.since)
     for folder in folders:
         faults: list[str] = []
         try:
@@ -89,9 +122,35 @@ def reproduce(reference: Path, choice: Choice) -> Iterator[Attempt]:
             elif reason := _reason_to_skip(member.entry, protocol, choice):
                 yield Attempt(folder, "skipped", [reason])
             else:
-                yield _rerun(member, protocol, choice)
+                whole = changed is None or (folder.parent.name, folder.name) in changed
+                attempts = [
+                    _rerun(run, protocol, choice)
+                    if run.entry.weights is None
+                    else _rescore(run, protocol, None if whole else SAMPLE, choice)
+                    for run in member.runs
+                ]
+                failed = [attempt for attempt in attempts if attempt.verdict == "FAILED"]
+                remarks = [
+                    remark if failed or not member.replicates else f"{attempt.folder.name}: {remark}"
+                    for attempt in failed or attempts
+                    for remark in attempt.remarks
+                ]
+                yield Attempt(folder, "FAILED" if failed else "reproduced", remarks)
         except KbenchError as error:
             yield Attempt(folder, "not done", [str(error)])
+
+
+def _changed(reference: Path, revision: str) -> set[tuple[str, ...]]:
+    """The leaderboard and name of each entry that differs from that revision's, or that git does not know."""
+    compared = ["diff", "--name-only", "-z", "--relative", "--end-of-options", revision, "--", "."]
+    paths = []
+    for arguments in (compared, ["ls-files", "-z", "--others"]):
+        try:
+            done = subprocess.run(["git", "-C", reference, *arguments], capture_output=True, check=True)
+        except (OSError, subprocess.CalledProcessError):
+            raise KbenchError(f"--since: git cannot compare {reference} with {revision!r}.") from None
+        paths += done.stdout.decode(errors="replace").split("\0")
+    return {tuple(path.split("/")[:2]) for path in paths}
 
 
 def _matching(folders: list[Path], patterns: Sequence[str], noun: str) -> list[Path]:
@@ -107,10 +166,28 @@ def _downloaded(entry: Entry, protocol: Protocol) -> bool:
 
 
 def _reason_to_skip(entry: Entry, protocol: Protocol, choice: Choice) -> str | None:
-    if (trust := trust_of(entry, protocol)) != Trust.REPRODUCIBLE:
+    if (trust := trust_of(entry, protocol)) not in (Trust.REPRODUCIBLE, Trust.RESCORABLE):
         return trust
-    fetches = _downloaded(entry, protocol) or any("url" in source for source in protocol.sources.values())
+    if entry.summary.model.kind != "builtin" and not choice.trust:
+        return f"it would run the source in {entry.folder}. Read that, and add --trust"
+    fetches = _downloaded(entry, protocol) if entry.weights is None else "url" in entry.weights
+    fetches = fetches or any("url" in source for source in protocol.sources.values())
     return "needs a download" if fetches and not choice.download else None
+
+
+def _rescore(member: CheckedEntry, protocol: Protocol, limit: int | None, choice: Choice) -> Attempt:
+    from kbench.leaderboard.rescoring import rescore
+
+    entry, found = member.entry, rescore(member, protocol, limit, choice.data_dir)
+    if found.faults:
+        return Attempt(entry.folder, "FAILED", [f"{entry.file}: {cause}" for cause in found.faults])
+    close = f" but for close calls in {found.close}" if found.close else ""
+    extent = "and no more were tried" if limit else "and the scores hold on a fresh seed"
+    return Attempt(
+        entry.folder,
+        "reproduced",
+        [f"the outcomes of {found.samples:,} samples are the same{close}, {extent}"],
+    )
 
 
 def _rerun(member: CheckedEntry, protocol: Protocol, choice: Choice) -> Attempt:

@@ -1,11 +1,12 @@
-"""From a finished run to an entry."""
+"""From a finished run, or a group of them, to an entry."""
 
 import logging
+import re
 import shutil
 import uuid
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
@@ -13,29 +14,34 @@ from typing import Any
 import pyarrow as pa
 
 from kbench.core.display import Tabular
-from kbench.core.documents import json_bytes
+from kbench.core.documents import NAME, as_record, check_schema, json_bytes, read_json
 from kbench.core.errors import KbenchError
 from kbench.core.files import PARTIAL, sha256, write_atomic
 from kbench.core.protocol import Protocol
 from kbench.core.redaction import redacted
 from kbench.core.summary import Metric, Summary
+from kbench.leaderboard import weights
 from kbench.leaderboard.check import unpack
 from kbench.leaderboard.entry import (
     ENTRY,
     MAX_BYTES,
     OUTCOMES,
     PROTOCOL,
+    URL,
     Entry,
     board_protocol,
     check_name,
+    entry_document,
     objections,
     parse_entry,
-    run_document,
+    read_entry,
+    subfolders,
 )
 from kbench.leaderboard.reproduce import command_of
 from kbench.leaderboard.scrubbing import public_details, public_json, public_model, public_text
 from kbench.runs.finished import FinishedRun
 from kbench.runs.folder import SUMMARY
+from kbench.runs.groups import SUFFIX, SWEEP, GroupFile, Selection, group_summary, grouped
 from kbench.runs.scoring import encode, read_table
 
 log = logging.getLogger(__name__)
@@ -48,6 +54,33 @@ class Submission:
     who: str = ""
     notes: str = ""
     disclosures: Mapping[str, Any] = field(default_factory=dict)
+    weights: bool = True
+    weights_url: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.weights_url is not None:
+            check_schema(self.weights_url, URL, "--weights-url")
+            if not self.weights or redacted(self.weights_url) != self.weights_url:
+                raise KbenchError("--weights-url must be a public address, and cannot go with --no-weights.")
+
+
+@dataclass(frozen=True)
+class Entrant:
+    """What is to become one entry: a run, or a sweep's group."""
+
+    runs: Sequence[FinishedRun]
+    name: str | None = None  # A group's own.
+    selection: Selection | None = None
+
+    @property
+    def protocol(self) -> Protocol:
+        return self.runs[0].protocol
+
+    @property
+    def summary(self) -> Summary:
+        """As it will be public."""
+        summaries = [*map(public_summary, self.runs)]
+        return group_summary(self.name, summaries) if len(summaries) > 1 else summaries[0]
 
 
 @dataclass(frozen=True, repr=False)
@@ -55,6 +88,8 @@ class Submitted(Tabular):
     summary: Summary  # As it will be public.
     folder: Path | None  # The new entry's.
     model_card: str | None
+    folders: Sequence[Path] = ()  # Of every new entry, where a sweep gives several. The rest is of the first.
+    built: bool = False  # The tables were brought up to date.
 
     @property
     def caption(self) -> str:
@@ -64,17 +99,57 @@ class Submitted(Tabular):
         return [metric.row() for metric in self.summary.metrics]
 
 
-def check_submission(run: FinishedRun, submission: Submission | None) -> None:
-    """Refuse all that can be refused before the run is verified, which takes time."""
-    protocol = run.protocol
+def entrants_of(path: Path) -> list[Entrant]:
+    """Of a run folder, a group, or a sweep's folder."""
+    files = [path] if path.name.endswith(SUFFIX) else []
+    if (listing := path if path.name == SWEEP else path / SWEEP).is_file():
+        document, group = (
+            read_json(listing),
+            {"type": "object", "required": ["file"], "properties": {"file": {"type": "string"}}},
+        )
+        check_schema(
+            document, {"type": "object", "properties": {"groups": {"type": "array", "items": group}}}, listing
+        )
+        if document.get("failed") or not document.get("groups"):
+            raise KbenchError(
+                f"{listing}: the sweep is not whole. Run it again, or submit one of its groups/."
+            )
+        files = [listing.parent / group["file"] for group in document["groups"]]
+    groups = map(GroupFile.read, files)
+    entrants = [Entrant([*map(FinishedRun.read, own.runs)], own.name, own.selection) for own in groups]
+    return entrants or [Entrant([FinishedRun.read(path)])]
+
+
+def not_yet_entered(entrants: Sequence[Entrant], reference: Path) -> list[Entrant]:
+    """A sweep often holds a baseline that the leaderboard has already."""
+    new = []
+    for entrant in entrants:
+        entries = map(read_entry, subfolders(reference / entrant.protocol.id))
+        model, size = entrant.summary.model, len(entrant.runs)
+        own = (e for e in entries if e.summary.model.id == model.id and (len(e.replicates) or 1) == size)
+        if model.kind == "builtin" and (entry := next(own, None)):
+            log.info("%s is left out: %s is its entry.", entrant.name, entry.folder)
+        else:
+            new.append(entrant)
+    if not new:
+        raise KbenchError(
+            "The leaderboard has all of the sweep's models. To add one again, submit its group."
+        )
+    return new
+
+
+def check_submission(entrant: Entrant, submission: Submission | None) -> None:
+    """Refuse all that can be refused before the runs are verified, which takes time."""
+    protocol = entrant.protocol
     if submission:
         check_name(name := submission.name)
         protocol = board_protocol(board := submission.reference / protocol.id) or protocol
         # Some file systems ignore case.
         if taken := [path for path in board.glob("*") if path.name.casefold() == name.casefold()]:
             raise KbenchError(f"The name {name!r} is taken by {taken[0]}. Choose another --name.")
-    for cause in objections(run.summary, protocol):
-        raise KbenchError(f"{run.folder.path / SUMMARY}: {cause}")
+    for run in entrant.runs:
+        for cause in objections(run.summary, protocol):
+            raise KbenchError(f"{run.folder.path / SUMMARY}: {cause}")
 
 
 def public_summary(run: FinishedRun) -> Summary:
@@ -87,40 +162,78 @@ def public_summary(run: FinishedRun) -> Summary:
     return replace(summary, provenance=provenance, details=public_details(summary.details))
 
 
-def write_entry(run: FinishedRun, submission: Submission) -> Path:
-    """Write the entry of a verified run, whole or not at all."""
-    check_submission(run, submission)
-    folder = submission.reference / run.protocol.id / submission.name
-    packed = _packed(run)
-    disclosures = redacted(dict(submission.disclosures))
+def write_entry(entrant: Entrant, submission: Submission) -> Path:
+    """Write the entry of verified runs, whole or not at all."""
+    check_submission(entrant, submission)
+    folder, disclosures = (
+        submission.reference / entrant.protocol.id / submission.name,
+        redacted(dict(submission.disclosures)),
+    )
     entry = Entry(
         folder,
-        public_summary(run),
+        entrant.summary,
         datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ"),
         public_text(submission.who),
         public_text(submission.notes),
         {key: public_text(value) if isinstance(value, str) else value for key, value in disclosures.items()},
-        run.audit,
-        outcomes_sha256=sha256(packed),
+        selection=entrant.selection and as_record(public_json(asdict(entrant.selection)), Selection),
     )
-    document = run_document(entry)
-    content = json_bytes(document)
-    if (size := len(content) + len(packed)) > MAX_BYTES:
+    if len(entrant.runs) == 1:
+        _, files = _run_files(entrant.runs[0], entry, submission)
+    else:
+        files = _group_files(entrant.runs, entry, submission)
+    if sources := sorted({name.partition("/source/")[2] for name in files if "/source/" in name}):
+        log.info(
+            "%s holds your code, which will be public: %s. See --no-weights.", folder, ", ".join(sources)
+        )
+    files = {f"{folder.name}/{name}": content for name, content in files.items()}
+    if board_protocol(folder.parent) is None:
+        files[PROTOCOL] = _public_protocol(entrant.protocol)
+    _add_files(folder, files)
+    if (public := public_summary(entrant.runs[0])).model != entrant.runs[0].summary.model:
+        log.info("Paths and private text were cut. The entry's command: %s", public.provenance["command"])
+    return folder
+
+
+def _run_files(run: FinishedRun, entry: Entry, submission: Submission) -> tuple[Entry, dict[str, bytes]]:
+    packed, summary, url = _packed(run), public_summary(run), submission.weights_url
+    carried = weights.carried(run, summary, url) if submission.weights else {}
+    place = ({"url": url} if url else {}) if carried else None
+    entry = replace(entry, summary=summary, audit=run.audit, outcomes_sha256=sha256(packed), weights=place)
+    unpack(packed, entry.folder / OUTCOMES)
+    return entry, {OUTCOMES: packed, ENTRY: _entry_file(entry, len(packed)), **carried}
+
+
+def _group_files(runs: Sequence[FinishedRun], group: Entry, submission: Submission) -> dict[str, bytes]:
+    """A folder for each replicate, named after the options that set it apart."""
+    options = [public_model(run.summary.model).options for run in runs]
+    names = [
+        "-".join(f"{k}-{v}" for k, v in own.items() if k not in group.summary.model.options)
+        for own in options
+    ]
+    if len({name.casefold() for name in names if re.search(NAME["pattern"], name)}) < len(runs):
+        names = [f"run-{number}" for number in range(1, len(runs) + 1)]
+    files, replicates = {}, {}
+    for name, run in zip(names, runs, strict=True):
+        entry, own = _run_files(run, Entry(group.folder / name, group.summary, group.submitted), submission)
+        files |= {f"{name}/{path}": content for path, content in own.items()}
+        replicates[name] = entry.summary.model.id
+    audit = grouped(group.name, [run.result for run in runs]).audit
+    return {
+        **files,
+        ENTRY: _entry_file(replace(group, audit=audit, weights=entry.weights, replicates=replicates)),
+    }
+
+
+def _entry_file(entry: Entry, beside: int = 0) -> bytes:
+    """What `check` would refuse must not be written."""
+    content = json_bytes(document := entry_document(entry))
+    if (size := len(content) + beside) > MAX_BYTES:
         raise KbenchError(
             f"The entry would take {size:,} bytes, past the limit of {MAX_BYTES:,}. Submit each track apart."
         )
-    # What `check` would refuse must not be written.
-    parse_entry(document, folder)
-    unpack(packed, folder / OUTCOMES)
-    files = {f"{folder.name}/{OUTCOMES}": packed, f"{folder.name}/{ENTRY}": content}
-    if board_protocol(folder.parent) is None:
-        files[PROTOCOL] = _public_protocol(run.protocol)
-    _add_files(folder, files)
-    if entry.summary.model != run.summary.model:
-        log.info(
-            "Paths and private text were cut. The entry's command: %s", entry.summary.provenance["command"]
-        )
-    return folder
+    parse_entry(document, entry.folder)
+    return content
 
 
 def _add_files(folder: Path, files: Mapping[str, bytes]) -> None:

@@ -136,7 +136,7 @@ class TrainingFolder:
     # Finished stages.
 
     def save(self, weights: Weights) -> None:
-        content, record = _stage_files(weights.stage.name)
+        content, record = stage_files(weights.stage.name)
         write_atomic(self.path / content, weights.content)
         write_json(self.path / record, {"format_version": FORMAT_VERSION, **asdict(weights.stage)})
 
@@ -155,7 +155,7 @@ class TrainingFolder:
         return sound
 
     def weights(self, stage: Stage) -> Weights:
-        path = self.path / _stage_files(stage.name)[0]
+        path = self.path / stage_files(stage.name)[0]
         if sha256(content := path.read_bytes()) != stage.sha256:
             raise KbenchError(f"{path} changed while it was in use.")
         return Weights(stage, content)
@@ -174,7 +174,7 @@ class TrainingFolder:
     def _stage(self, path: Path) -> Stage:
         document = self._read(path, _STAGE)
         stage = Stage(**{key: document[key] for key in _STAGE["required"]})
-        content = self.path / _stage_files(stage.name)[0]
+        content = self.path / stage_files(stage.name)[0]
         if stage.name != path.stem or not content.is_file() or file_sha256(content) != stage.sha256:
             raise KbenchError(f"{content} is missing, or is not the file that {path.name} records.")
         return stage
@@ -211,12 +211,12 @@ class TrainingFolder:
         """The files that say what was trained, and those of these stages, by relative path."""
         code = self.model()["code"]
         sources = [f"source/{name}" for name in (code["files"] if code else ())]
-        return [MODEL, *sources, *(name for stage in stages for name in _stage_files(stage))]
+        return [MODEL, *sources, *(name for stage in stages for name in stage_files(stage))]
 
     def pack(self, stages: Iterable[str] | None = None, checkpoint: bool = True) -> dict[str, bytes]:
         """These stages (by default all) and the checkpoint: all that another machine needs to go on."""
         names = [
-            name for stage in (self.stages() if stages is None else stages) for name in _stage_files(stage)
+            name for stage in (self.stages() if stages is None else stages) for name in stage_files(stage)
         ]
         names += [last.name] if checkpoint and (last := self.checkpoint()) else []
         return {name: (self.path / name).read_bytes() for name in names}
@@ -238,5 +238,5 @@ def leading_to(names: Iterable[str], stages: Mapping[str, Stage]) -> list[Stage]
     return chosen[::-1]
 
 
-def _stage_files(name: str) -> tuple[str, str]:
+def stage_files(name: str) -> tuple[str, str]:
     return f"weights/{name}.safetensors", f"stages/{name}.json"

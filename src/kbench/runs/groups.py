@@ -25,7 +25,7 @@ from kbench.models.options import format_value
 from kbench.runs.finished import FinishedRun
 
 FORMAT_VERSION = 1
-SUFFIX = ".group.json"
+SUFFIX, SWEEP = ".group.json", "sweep.json"  # The second lists a sweep's groups.
 MAX_RUNS = 100
 _TEXT, _OPTIONS = {"type": "string", "maxLength": 2000}, {"type": "object"}
 _CANDIDATE = record({"options": _OPTIONS, "values": {"type": "array", "items": FRACTION}})

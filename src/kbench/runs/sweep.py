@@ -26,7 +26,6 @@ from kbench.runs.runner import Execution, Forecast, Request, Runner
 from kbench.suites.base import suite_of
 
 MAX_POINTS = 1000
-SWEEP = "sweep.json"
 Axes = Mapping[str, Sequence[Any]]
 log = logging.getLogger(__name__)
 

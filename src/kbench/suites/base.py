@@ -23,6 +23,7 @@ from kbench.models.client import Client
 from kbench.models.spec import ModelRules
 
 if TYPE_CHECKING:
+    import numpy as np
     import pyarrow as pa
 
     from kbench.core.figures import Exhibit
@@ -154,6 +155,15 @@ class Trains(ABC):
     def restore(self, client: Client, weights: bytes) -> None:
         """Give a built model stored weights."""
         raise NotImplementedError
+
+    def attainable(
+        self, job: Job, client: Client, rows: Sequence[int], margin: float
+    ) -> Mapping[str, np.ndarray]:
+        """By metric, [2, rows]: these samples' least and greatest outcomes, if close calls went either way.
+
+        A call is close if it is decided by less than `margin`. A metric that is left out must repeat exactly.
+        """
+        return {}
 
     def stage(self, job: Job, client: Client) -> str | None:
         """If the protocol trains this model, the stage whose weights are scored on the task."""

@@ -283,8 +283,6 @@ def load(job: Job, chunk: Chunk) -> tuple[Samples, str]:
     """The samples and their digest."""
     if not (job.data_dir and serves(job)):
         return drawn(job, chunk)
-    pass
-
     stored, pin = Stored.of(job, job.data_dir), pins(job)[chunk.index]
     samples = read_chunk(stored, chunk.shape, chunk.index, pin)
     log.info("%s: %s chunk %d matches the protocol's digest.", stored.folder, job.split, chunk.index)
@@ -300,8 +298,6 @@ def drawn(job: Job, chunk: Chunk) -> tuple[Samples, str]:
 def check_files(job: Job) -> None:
     """Refuse a split that is to be read, but is not all there."""
     if job.data_dir and serves(job):
-        pass
-
         row_counts(Stored.of(job, job.data_dir))
 
 
@@ -316,8 +312,6 @@ def tell_if_drawn(jobs: Sequence[Job]) -> None:
 def digests_to_pin(protocol: Protocol, data_dir: Path | None) -> Callable[[Job, Chunk], str]:
     if not (data_dir and holds_data_set(data_dir, protocol)):
         return lambda _, chunk: items.generate(chunk).sha256()
-    pass
-
     log.warning(
         "The digests are those of the files in %s, whatever the protocol's seed would draw.", data_dir
     )

@@ -1,6 +1,6 @@
 """From raw outputs to marks, and from marks to outcomes and breakdowns."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -8,6 +8,9 @@ import pyarrow as pa
 
 from kbench.core.columns import to_arrow, to_numpy
 from kbench.core.intervals import Outcomes, wilson
+from kbench.core.suite import Job
+from kbench.models.client import Client
+from kbench.suites.keyed import dataset, items, model
 from kbench.suites.keyed.items import Samples, count_true
 from kbench.suites.keyed.model import SCORE_COLUMNS
 from kbench.suites.keyed.protocol import EDITS, NEGATIVES, Shape
@@ -61,6 +64,31 @@ def outcomes(shape: Shape, marks: pa.Table) -> dict[str, Outcomes]:
         values["recall_exact"] = (right == shape.length).astype(np.float64)
         values["recall_token"] = right / shape.length
     return {name: Outcomes(array) for name, array in values.items()}
+
+
+def attainable(job: Job, client: Client, rows: Sequence[int], margin: float) -> dict[str, np.ndarray]:
+    """[2, rows] by metric: the outcomes if every close call went against the truth, and if for it."""
+    parts = []
+    for block in dataset.blocks(job):
+        first = block.chunk.first_row + block.start
+        if inside := [row - first for row in rows if 0 <= row - first < block.stop - block.start]:
+            parts.append(block.samples(job)[0][np.array(inside)])
+    samples, shape = items.joined(parts), block.chunk.shape
+    outputs = model.ask(client, job.task, block.chunk, samples, model.batch_size(client, shape))
+    truth, ends = to_numpy(outputs[SCORE_COLUMNS[0]], np.float64), []
+    # Only a built-in backbone tells what else it nearly recalled.
+    near = getattr(client.model, "near_recalls", None) if client.offers("recall") else None
+    recalls = near(samples.keys, samples.sequences, samples.query_keys(), margin) if near else None
+    for sign in (-1, 1):
+        moved = outputs.set_column(0, SCORE_COLUMNS[0], to_arrow(truth + sign * margin))
+        if recalls:
+            pairs = zip(recalls, samples.truth(), strict=True)
+            tokens = np.array(
+                [own[(sign * (own == right).sum(1)).argmax()] for own, right in pairs], np.uint8
+            )
+            moved = moved.drop_columns("recall").append_column("recall", to_arrow(tokens))
+        ends.append(outcomes(shape, mark(samples, moved, "00")))
+    return {name: np.array([end[name].values for end in ends]) for name in ends[0]}
 
 
 def details(shape: Shape, marks: pa.Table) -> dict[str, Any]:

@@ -40,6 +40,7 @@ from kbench.suites.keyed.protocol import (
 from kbench.suites.keyed.training import mixers, recipe, stored
 
 if TYPE_CHECKING:
+    import numpy as np
     import pyarrow as pa
 
     from kbench.core.figures import Exhibit
@@ -140,6 +141,13 @@ class KeyedSuite(Suite, Trains, Audits, Exports, Illustrates, Headlines, Bounds,
 
     def restore(self, client: Client, weights: bytes) -> None:
         stored.restore(client, weights)
+
+    def attainable(
+        self, job: Job, client: Client, rows: Sequence[int], margin: float
+    ) -> Mapping[str, np.ndarray]:
+        from kbench.suites.keyed import scoring
+
+        return scoring.attainable(job, client, rows, margin)
 
     def trained(self, trained: Trained, own: object) -> Callable[..., object]:
         return stored.frozen_factory(trained, own)

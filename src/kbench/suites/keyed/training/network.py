@@ -19,6 +19,7 @@ from kbench.suites.keyed.tokens import TokenLayout
 from kbench.suites.keyed.training.recipe import Budget, Stages
 
 OBJECTIVES = ("recall", "recognition")
+MOST_PATHS = 256  # Of `near_recalls`, for one sample.
 
 
 @contextmanager
@@ -108,3 +109,18 @@ class Network:
     def _recall(self, state: State, keys: np.ndarray) -> Tensor:
         with naming_faults():
             return self.module.recall(self.tensor(self.layout.query(keys)), self.length, state)
+
+    @torch.no_grad()
+    def near_recalls(
+        self, keys: np.ndarray, sequences: np.ndarray, asked: np.ndarray, margin: float
+    ) -> list[np.ndarray]:
+        """For each sample, [paths, L]: all that it could recall if logits within `margin` could swap."""
+        recalls = []
+        for row in (slice(i, i + 1) for i in range(len(keys))):
+            state, paths = self.write(keys[row], sequences[row]), self.tensor(self.layout.query(asked[row]))
+            for _ in range(self.length):
+                logits = self.module.value_logits(paths, state, 1)[:, 0]
+                path, token = (logits >= logits.amax(1, keepdim=True) - margin).nonzero()[:MOST_PATHS].T
+                paths = torch.cat([paths[path], token[:, None]], 1)
+            recalls.append(paths[:, -self.length :].cpu().numpy())
+        return recalls

@@ -54,7 +54,15 @@ class Frozen:
         restore(Client(memory), trained.weights)
         self.trained, self.fingerprint = trained, trained.stages[-1].sha256
         self.module = getattr(memory, "module", memory)
-        for name in ("write", "score", "recall", "batch_size", "batch_tokens", "context_length"):
+        for name in (
+            "write",
+            "score",
+            "recall",
+            "near_recalls",
+            "batch_size",
+            "batch_tokens",
+            "context_length",
+        ):
             setattr(self, name, getattr(memory, name, None))
 
     def check_tokens(self, job: Job) -> None:
