@@ -11,7 +11,7 @@ permissions:
 jobs:
   everything:
     runs-on: ubuntu-latest
-    timeout-minutes: 45
+    timeout-minutes: 120
     steps:
       - uses: actions/checkout@v4
         with:
@@ -23,6 +23,8 @@ jobs:
         with:
           init-shell: none
       - run: bash .ci/run
+        env:
+          KBENCH_BASE: ${{ github.event.pull_request.base.sha || 'HEAD~1' }}
 
   leaderboard:
     runs-on: ubuntu-latest

@@ -382,7 +382,7 @@ def submit(
         )
     facts = who, notes, disclose or {}, weights, weights_url
     submissions = [
-        folder and submitting.Submission(own.name if name is None and own.name else str(name), folder, *facts)
+        submitting.Submission(str(own.name if name is None else name), folder, *facts) if folder else None
         for own in entrants
     ]
     for entrant, submission in zip(entrants, submissions, strict=True):

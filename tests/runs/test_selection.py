@@ -117,7 +117,9 @@ def test_a_suite_without_a_validation_split_chooses_on_another_seed(cli, monkeyp
     monkeypatch.setattr(Report, "write", lambda *_: None)
     flags = ("--protocol", "minireason-v1", "--task", "flip", "--model", "nearest", "--json")
     grid = ("--set", "settings.train_pairs=2,40", "--set", "seed=1,2", "--select", "train_pairs")
-    [group] = json.loads(cli("sweep", *flags, *grid, "--repeat", "seed", "--by", "pixel_acc").stdout)["groups"]
+    [group] = json.loads(cli("sweep", *flags, *grid, "--repeat", "seed", "--by", "pixel_acc").stdout)[
+        "groups"
+    ]
     assert group["settings"] == {"settings.train_pairs": 40} and len(group["metrics"][0]["values"]) == 2
     assert group["selection"]["on"].startswith("seed=") and group["selection"]["by"] == "pixel_acc"
 

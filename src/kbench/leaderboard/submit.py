@@ -213,7 +213,7 @@ def _group_files(runs: Sequence[FinishedRun], group: Entry, submission: Submissi
     ]
     if len({name.casefold() for name in names if re.search(NAME["pattern"], name)}) < len(runs):
         names = [f"run-{number}" for number in range(1, len(runs) + 1)]
-    files, replicates = {}, {}
+    files, replicates = dict[str, bytes](), {}
     for name, run in zip(names, runs, strict=True):
         entry, own = _run_files(run, Entry(group.folder / name, group.summary, group.submitted), submission)
         files |= {f"{name}/{path}": content for path, content in own.items()}

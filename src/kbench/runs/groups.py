@@ -69,7 +69,9 @@ class Selection:
     @property
     def edges(self) -> list[str]:
         """The chosen numbers that are the least or the greatest that were tried."""
-        tried = {name: [own.options.get(name) for own in self.candidates] for name in self.chosen}
+        tried: dict[str, list[Any]] = {
+            name: [own.options.get(name) for own in self.candidates] for name in self.chosen
+        }
         return [
             f"{name}={format_value(value)}"
             for name, value in self.chosen.items()
