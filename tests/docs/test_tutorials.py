@@ -33,6 +33,14 @@ class Page:
 
 
 PAGES = {
+    "architecture.md": Page(
+        "real",
+        replace={
+            "tokens=200000": "tokens=10000 --set settings.training.checks=1 --set settings.sizes.train=500",
+            "sizes.test=500": "sizes.test=60",
+            "sizes.validation=200": "sizes.validation=20",
+        },
+    ),
     "check-an-entry.md": Page(
         boards=("minireason-v1",),
         before="""kbench protocol freeze keyed-v1 --output short.json --set name=short \
