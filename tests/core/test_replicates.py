@@ -26,7 +26,13 @@ def group(chances, luck):
         outcomes = Outcomes((own < chance).astype(float))
         metric = Metric(*KEY, mean := outcomes.values.mean(), wilson(mean, len(own)), "wilson", len(own))
         summary = Summary(
-            PROTOCOL.id, PROTOCOL.sha256, ModelRecord("m", None), Deviations(), {}, (metric,), {}
+            PROTOCOL.id,
+            PROTOCOL.sha256,
+            ModelRecord(f"m(seed={len(runs)})", None),
+            Deviations(),
+            {},
+            (metric,),
+            {},
         )
         runs.append(Result("", PROTOCOL, summary, outcomes={KEY: outcomes}))
     return grouped("m", runs)
@@ -119,3 +125,5 @@ def test_runs_that_are_not_alike_make_no_group():
     other = replace(second, summary=replace(second.summary, deviations=Deviations(limit=50)))
     with pytest.raises(KbenchError, match="are not run alike"):
         grouped("m", [first, other])
+    with pytest.raises(KbenchError, match="one run twice"):
+        grouped("m", [first, first])
