@@ -33,7 +33,7 @@ def test_the_keywords_are_the_flags(verb):
 def test_run_gives_a_dict_that_knows_its_folder(small, summary_of):
     summary = kbench.run(small, "constant", tasks="N2*", **QUIET)
     assert summary == json.loads(json.dumps(summary)) == summary_of(summary.folder)
-    assert pickle.loads(pickle.dumps(summary)).folder == summary.folder
+    assert type(stored := pickle.loads(pickle.dumps(summary))) is dict and stored == summary
     assert kbench.run(small, "constant", dry_run=True).items == 400
 
 

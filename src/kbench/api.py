@@ -306,8 +306,9 @@ def sweep(
     """
     from kbench.pages.report import check_output
     from kbench.pages.sweep import SweepReport
+    from kbench.runs.grid import Design, as_axes
     from kbench.runs.runner import Request
-    from kbench.runs.sweep import Design, Sweep, as_axes
+    from kbench.runs.sweep import Sweep
 
     base = Request(
         load_protocol(os.fspath(protocol)), tasks=_several(tasks), deviations=Deviations(limit, None, split)

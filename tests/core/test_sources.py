@@ -83,7 +83,7 @@ def test_a_long_download_reports_progress(server, monkeypatch, caplog):
 @pytest.mark.parametrize(
     ("mode", "pin", "cause"),
     [
-        ("other", {"sha256": PIN}, f"but the protocol pins {PIN}"),
+        ("other", {"sha256": PIN}, f"but {PIN} is pinned"),
         ("cut", {"sha256": PIN}, "cut short"),
         ("cut", {}, "cut short"),
         ("cut-unsized", {"sha256": PIN}, "what came has SHA-256"),

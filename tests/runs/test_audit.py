@@ -124,7 +124,7 @@ def failures(cli):
     [
         ("Memoriser", {"fresh_seed"}),
         ("Central", {"call_order", "other_state"}),
-        ("Hider", {"state_alone", "other_state"}),
+        ("Hider", {"ceiling", "state_alone", "other_state"}),
         ("Indexer", {"state_alone"}),
         ("Scribbler", {"state_unchanged"}),
         ("Gossip", {"batch_companions"}),
@@ -233,11 +233,11 @@ def test_the_fresh_seed_serves_other_suites(cli, suite_runs, failures, suite):
 
 def test_the_verdict_reaches_the_entry_and_the_page(cli, small, failures):
     Path("cheats.py").write_text(CHEATS, encoding="utf-8")
-    kbench.run(small, "cheats.py:Hider", output="out")
+    kbench.run(small, "cheats.py:Central", output="out")
     failures("--trust", status=1)
     cli("verify", "out")
-    cli("submit", "out", "--name", "hider", "--reference", "reference")
-    entry = json.loads(Path("reference/small-v1/hider/entry.json").read_text(encoding="utf-8"))
+    cli("submit", "out", "--name", "central", "--reference", "reference")
+    entry = json.loads(Path("reference/small-v1/central/entry.json").read_text(encoding="utf-8"))
     assert entry["audit"]["passed"] is False
     cli("leaderboard", "build", "--no-site", "--reference", "reference")
     assert "other_state" in Path("reference/small-v1/README.md").read_text(encoding="utf-8")

@@ -90,8 +90,10 @@ def test_sweep_json_has_each_group_with_its_replicates(study):
 
 
 def test_a_choice_at_the_edge_of_the_grid_is_warned_of(study, caplog):
+    assert all(left.items for _, left in study(rates=[0.001, 0.01], dry_run=True).forecasts)
     assert study(rates=[0.001, 0.01]).groups[0].file.selection.edges == ["lr=0.01"]
     assert "lr=0.01 is at the edge of the grid" in caplog.text
+    assert study(rates=[0.001, 0.01], dry_run=True).seconds == 0
 
 
 def test_a_candidate_that_diverges_loses(study):

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from kbench import KbenchError
 from kbench.core.protocol import load_protocol
 from kbench.pages.report import Report
-from kbench.runs.sweep import parse_axes
+from kbench.runs.grid import parse_axes
 from kbench.suites.minireason import TaskCollection
 
 FLIP = ("--protocol", "minireason-v1", "--task", "flip")

@@ -36,13 +36,13 @@ class Work:
 
     label: str
     request: Request
-    root: Path
+    folder: Path
     left: Forecast
     trained_in: Path | None = None  # A run of the same model on another split, whose weights serve this one.
     audited: bool = False
 
     def runner(self, execution: Execution) -> Runner:
-        return Runner(self.request, execution, root=self.root, trained_in=self.trained_in)
+        return Runner(self.request, execution, self.folder, trained_in=self.trained_in)
 
 
 @dataclass(frozen=True)
