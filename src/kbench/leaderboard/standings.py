@@ -79,7 +79,7 @@ def divisions(results: Sequence[Result]) -> list[Division]:
         facts = disclosed(group[0]) + group[0].summary.deviations.labels()
         if conditions.count(conditions[i]) > 1:
             facts.append(f"data version {conditions[: i + 1].count(conditions[i])}")
-        ranks = _ranks([result for result in group if not _bar(result, group)])
+        ranks = _ranks([result for result in group if not bar_of(result, group)])
         divided.append(Division(", ".join(facts), group, ranks))
     return divided
 
@@ -88,17 +88,17 @@ def rankings(results: Sequence[Result]) -> list[Ranking]:
     """By track, and then in the suite's order of divisions. The results must be comparable."""
     groups: dict[tuple[str, float, str], list[Ranked]] = {}
     for result in results:
-        headlines, bar = headlines_of(result), _bar(result, results)
+        headlines, bar = headlines_of(result), bar_of(result, results)
         for track in dict.fromkeys(headline.track for headline in headlines):
             placement = placement_of(result, track)
             if bar:
                 placement = replace(placement, remark=bar, ranked=False)
             row = Ranked(result, placement, {h.name: h for h in headlines if h.track == track})
             groups.setdefault((track, placement.order, placement.division), []).append(row)
-    return [_ranking(track, division, rows) for (track, _, division), rows in sorted(groups.items())]
+    return [ranking_of(track, division, rows) for (track, _, division), rows in sorted(groups.items())]
 
 
-def _bar(result: Result, rivals: Sequence[Result]) -> str:
+def bar_of(result: Result, rivals: Sequence[Result]) -> str:
     """What keeps a result out of every ranking. One training cannot be set against a mean over several."""
     if impossible_scores(result):
         return IMPOSSIBLE
@@ -106,7 +106,7 @@ def _bar(result: Result, rivals: Sequence[Result]) -> str:
     return ONE_SEED if alone and any(rival.replicates for rival in rivals) else ""
 
 
-def _ranking(track: str, division: str, rows: Sequence[Ranked]) -> Ranking:
+def ranking_of(track: str, division: str, rows: Sequence[Ranked]) -> Ranking:
     fullest = sorted(rows, key=lambda row: -len(row.headlines))
     figures = {name: headline for row in fullest for name, headline in row.headlines.items()}
     names = [name for name, headline in figures.items() if headline.ranks]
