@@ -55,6 +55,7 @@ def site(tmp_path_factory, cli, runs):
     """A built site of four entries. Beside it is the folder `reference`."""
     root = tmp_path_factory.mktemp("built")
     flags = ["--reference", root / "reference"]
+    cli("audit", runs / "window", "--seed", 1)
     for name in ("window", "exact", "bloom"):
         cli("submit", runs / name, "--name", name, "--workers", 1, *flags)
     cli(
@@ -62,6 +63,14 @@ def site(tmp_path_factory, cli, runs):
     )
     cli("leaderboard", "build", "--output", root / "site", *flags)
     return root / "site"
+
+
+@pytest.fixture(scope="package")
+def report(tmp_path_factory, cli, runs):
+    """Of two runs."""
+    page = tmp_path_factory.mktemp("report") / "report.html"
+    cli("report", runs / "window", runs / "odd", "--output", page)
+    return page
 
 
 @pytest.fixture

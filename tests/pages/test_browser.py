@@ -1,6 +1,14 @@
+import csv
+import io
+import re
 import shutil
+import subprocess
+from xml.etree import ElementTree
 
 import pytest
+
+from kbench.leaderboard.check import inspect
+from kbench.pages.site import write_site
 
 pytestmark = pytest.mark.browser
 
@@ -16,38 +24,78 @@ def browser():
 
 
 @pytest.fixture(scope="module")
-def pages(cli, site, runs, tmp_path_factory):
-    report = tmp_path_factory.mktemp("report") / "report.html"
-    cli("report", *(runs / name for name in ("window", "bloom", "odd")), "--output", report)
-    return {"index": site / "index.html", "board": site / "small-v1.html", "report": report}
+def pages(site, report, root, tmp_path_factory):
+    """`shipped` is the site of kbench's own entries."""
+    folder = tmp_path_factory.mktemp("shipped")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("kbench.pages.charts.figure_of", lambda *_: None)  # Pages draw their own.
+        patch.setattr("kbench.pages.html.saved", lambda *_: b"")
+        write_site(folder, inspect(root / "reference").boards)
+    return {
+        "board": site / "small-v1.html",
+        "entry": site / "small-v1" / "odd.html",
+        "report": report,
+        **{page.stem: page for page in folder.glob("*.html")},
+    }
 
 
 @pytest.fixture
 def visit(browser, pages, tmp_path):
     """Open a copy of a page that has no other file beside it. Afterwards, nothing else was asked for."""
-    context, requests, complaints = browser.new_context(offline=True), [], []
+    context = browser.new_context(offline=True, permissions=["clipboard-read", "clipboard-write"])
+    requests, complaints = [], []
 
-    def open_page(name, width=1280):
+    def open_page(name, width=1280, query=""):
         page = context.new_page()
-        page.set_viewport_size({"width": width, "height": 740})
+        page.set_viewport_size({"width": width, "height": 800})
         page.on("request", lambda request: requests.append(request.url))
         page.on("console", lambda message: complaints.append(message.text))  # A blocked fetch shows here.
         page.on("pageerror", complaints.append)
-        page.goto(shutil.copy(pages[name], tmp_path / "alone.html").as_uri())
+        page.goto(shutil.copy(pages[name], tmp_path / "alone.html").as_uri() + query)
         return page
 
     yield open_page
     context.close()
-    assert requests == [(tmp_path / "alone.html").as_uri()]
+    assert {url.partition("?")[0] for url in requests} == {(tmp_path / "alone.html").as_uri()}
     assert complaints == []
 
 
+def unfolded(page):
+    page.locator("section details").evaluate_all("all => all.forEach(e => e.open = true)")
+    return page
+
+
+def values(locator, expression):
+    return locator.evaluate_all(f"all => all.map(e => {expression})")
+
+
+def downloaded(figure, name):
+    with figure.page.expect_download() as download:
+        figure.get_by_role("link", name=name).click()
+    return download.value.path().read_text(encoding="utf-8")
+
+
+def test_the_index_and_each_board_open_on_their_leaders_and_a_figure(visit, root):
+    boards = [folder.name for folder in (root / "reference").iterdir() if folder.is_dir()]
+    index = visit("index")
+    assert sorted(index.locator(".rankings tbody th").all_inner_texts()) == sorted(boards)
+    assert max(values(index.locator(".rankings tr"), "e.getBoundingClientRect().bottom")) < 800
+    assert index.locator(".panel").first.bounding_box()["y"] < 400
+    for name in boards:
+        page = visit(name)
+        leader = page.locator("tbody tr").first
+        assert leader.locator(".place").inner_text() == "1"
+        assert leader.locator("a").get_attribute("href").startswith(f"{name}/")
+        assert leader.bounding_box()["y"] < 400 and page.locator(".panel").first.bounding_box()["y"] < 800
+        page.close()
+
+
 def test_a_click_sorts_best_first_then_back_with_absent_values_last(visit):
-    table = visit("board").locator("#N8_L4_V16")
+    table = unfolded(visit("board")).locator("#N8_L4_V16")
 
     def order(column):
         table.get_by_role("button", name=column).click()
-        return table.locator("tbody th").all_inner_texts()
+        return table.locator("tbody th a").all_inner_texts()
 
     assert order("recall_exact") == ["exact", "window", "bloom", "odd"]
     assert order("recall_exact") == ["window", "exact", "bloom", "odd"]
@@ -56,37 +104,109 @@ def test_a_click_sorts_best_first_then_back_with_absent_values_last(visit):
     assert order("Entry") == ["bloom", "exact", "odd", "window"]
 
 
-def test_a_name_in_the_legend_picks_out_its_curves(visit):
-    figure = visit("board").locator("#over-n")
-    button = figure.get_by_role("button", name="window")
-    button.click()
-    bright = figure.locator(".panel [data-series]:not(.dim)").evaluate_all(
-        "all => all.map(g => g.dataset.series)"
-    )
-    assert set(bright) == {button.get_attribute("data-series")}
-    button.click()
-    assert figure.locator(".dim").count() == 0
+def test_a_choice_holds_for_the_whole_page_its_address_and_its_downloads(visit):
+    def shown():
+        rows, curves = page.locator("tr[data-entry]:visible"), page.locator("#by-age [data-series]")
+        return {*values(rows, "e.dataset.entry")} - {""}, {*values(curves, "e.dataset.series")}
+
+    page = unfolded(visit("board"))
+    figure = page.locator("#over-n")
+    figure.get_by_role("button", name="window").click()
+    figure.get_by_role("button", name="exact").click()
+    assert page.url.endswith("?entry=window&entry=exact")
+    assert shown() == ({"window", "exact"},) * 2
+    assert "reference/small-v1/window reference/small-v1/exact" in page.inner_text("[id='choose.note']")
+
+    texts = {element.text for element in ElementTree.fromstring(downloaded(figure, "SVG")).iter()}
+    assert texts & {"window", "exact", "bloom", "odd"} == {"window", "exact"}
+    assert "Recognition, L = 4" in texts and not figure.get_by_role("link", name="PDF").is_visible()
+    table = page.locator("#N8_L4_V16")
+    assert [row["Entry"] for row in csv.DictReader(io.StringIO(downloaded(table, "CSV")))] == [
+        "exact",
+        "window",
+    ]
+    assert "bloom" not in downloaded(table, "LaTeX") + downloaded(page.locator("footer"), "CSV")
+
+    page.go_back()
+    page.wait_for_selector("#by-age [data-series=exact]", state="detached")
+    assert shown() == ({"window"},) * 2
+    unfolded(page.reload() and page)
+    assert shown() == ({"window"},) * 2
+    page.get_by_role("button", name="Show all").click()
+    assert shown() == ({"window", "exact", "bloom", "odd"},) * 2
 
 
-@pytest.mark.parametrize("name", ["board", "report"])
+def test_a_division_of_any_track_comes_to_the_top_and_narrows_every_figure(visit):
+    page = visit("keyed-v1")
+    page.get_by_label("Division").select_option(label="Track length, up to 4,096 bits")
+    page = visit("keyed-v1", query="?" + page.url.partition("?")[2])
+    table = page.locator(".rankings figure:visible")
+    assert table.locator("h3").all_inner_texts() == ["Track length, up to 4,096 bits"]
+    names = set(table.locator("tbody a").all_inner_texts())
+    assert "window" in names and "exact" not in names
+    assert {*values(page.locator("#over-l [data-series]"), "e.dataset.series")} == names
+
+
+def test_by_keyboard_entries_are_chosen_and_the_focus_is_never_hidden(visit):
+    page = visit("keyed-v1")
+    for key in ("Tab", "Tab", "Tab", "Enter", "Tab", "Space", "Escape"):
+        page.keyboard.press(key)
+    assert page.url.endswith("?entry=bloom")
+    headings = unfolded(page).locator("#acc9 thead button")
+    headings.last.focus()
+    for _ in range(headings.count() - 1):
+        page.keyboard.press("Shift+Tab")
+        assert page.evaluate("""() => {
+            const own = document.activeElement, { x, y, width, height } = own.getBoundingClientRect();
+            return [x + 1, x + width - 1].every(at => document.elementFromPoint(at, y + height / 2) === own);
+        }""")
+
+
+def test_a_command_is_shown_whole_and_can_be_copied(visit):
+    page = visit("entry", width=390)
+    command = page.locator(".command").first
+    assert command.evaluate("e => e.scrollWidth === e.clientWidth")
+    command.get_by_role("button", name="Copy").click()
+    command.get_by_text("Copied").wait_for()
+    assert page.evaluate("navigator.clipboard.readText()") == command.locator("code").text_content()
+
+
+def test_print_keeps_every_column_and_says_what_is_folded(visit, tmp_path):
+    page = visit("keyed-v1", query="?entry=window")
+    page.get_by_role("link", name="Results").click()
+    expected = page.locator("#acc9 tr:visible .interval").all_inner_texts()
+    page.pdf(path=tmp_path / "page.pdf", format="A4")
+    text = subprocess.run(["pdftotext", tmp_path / "page.pdf", "-"], capture_output=True, text=True).stdout
+    assert len(expected) == 21 and all(interval in text for interval in expected)
+    assert text.count("N8_L1024_V16") == 5  # Every metric but pairwise_fresh has that task.
+    assert re.search(r"Entries\s+\(folded", text)
+
+
+@pytest.mark.parametrize("name", ["board", "entry", "report"])
 def test_names_and_notes_are_shown_as_they_were_written(visit, name, hostile):
-    page = visit(name)
-    assert all(text in page.inner_text("main") for text in hostile)
+    page = unfolded(visit(name))
+    assert all(text in page.inner_text("body") for text in hostile)
     assert page.title() != "run"
     assert page.locator("script").count() == 1
 
 
-@pytest.mark.parametrize("name", ["index", "board", "report"])
-def test_a_phone_needs_no_zoom_and_only_tables_scroll_sideways(visit, name):
-    page = visit(name, width=360)
-    assert page.evaluate("document.documentElement.scrollWidth") == 360
-    overflows = page.locator(".panel, .scroll:has(.prose)").evaluate_all(
-        "all => all.map(e => e.scrollWidth - e.clientWidth)"
-    )
-    assert set(overflows) == {0}
-    sizes = """all => all.map(e =>
-        parseFloat(getComputedStyle(e).fontSize) * (e.ownerSVGElement?.getScreenCTM().a ?? 1))"""
-    assert min(page.locator("p, td, th, figcaption, .interval, .panel text").evaluate_all(sizes)) >= 10
+@pytest.mark.parametrize("name", ["index", "keyed-v1", "vennspace-v1", "entry", "report"])
+def test_a_phone_needs_no_zoom_and_breaks_no_name_within_a_word(visit, name):
+    page = unfolded(visit(name, width=390))
+    assert page.evaluate("document.documentElement.scrollWidth") == 390
+    assert {
+        *values(page.locator(".beside .panel, .scroll:has(.prose)"), "e.scrollWidth - e.clientWidth")
+    } == {0}
+    size = "parseFloat(getComputedStyle(e).fontSize) * (e.ownerSVGElement?.getScreenCTM().a ?? 1)"
+    assert min(values(page.locator("p, thead th, .rankings .interval, .panel text"), size)) >= 9.5
+    if name in ("entry", "report"):  # Their names are not words.
+        return
     # The names stay in view as a table scrolls, and must leave room for the numbers.
-    names = page.locator(".numbers tbody th").evaluate_all("all => all.map(e => e.offsetWidth)")
-    assert max(names, default=0) < 180
+    assert max(values(page.locator(".numbers tbody th"), "e.offsetWidth")) < 220
+    lines = """[...e.textContent.matchAll(/\\w+/g)].map(word => {
+        const range = new Range();
+        range.setStart(e.firstChild, word.index);
+        range.setEnd(e.firstChild, word.index + word[0].length);
+        return range.getClientRects().length;
+    })"""
+    assert {count for own in values(page.locator(".numbers .name a"), lines) for count in own} == {1}

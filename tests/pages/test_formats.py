@@ -1,21 +1,23 @@
 import csv
 import io
 import re
+import subprocess
+from dataclasses import replace
 
 import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
-from kbench.core.summary import Metric
+from kbench.core.headline import Headline, combined
+from kbench.core.summary import GroupMetric, Metric
 from kbench.leaderboard.standings import Rank
 from kbench.pages.tables import (
+    FORMATS,
     Code,
     PageTable,
     Score,
-    as_csv,
-    as_latex,
-    as_markdown,
+    joined,
     latex_text,
     markdown_text,
 )
@@ -23,6 +25,11 @@ from kbench.pages.tables import (
 MARKDOWN = MarkdownIt("commonmark").enable(["table", "strikethrough"])
 SCORE = Score(Metric("t", "m", 1 / 3, (0.25, 0.5), "wilson", 9), Rank(["other"], ["a", "b"], True))
 texts = st.text("\\`*_{}[]()<>#+-=.!|&~$%^@:;'\" \n\tab12", min_size=1, max_size=12).filter(str.strip)
+
+
+as_csv, as_markdown, as_latex = (
+    lambda table, end=end: joined(FORMATS[end](table)) for end in ("csv", "md", "tex")
+)
 
 
 def sheet(*cells):
@@ -83,9 +90,47 @@ def test_no_special_character_reaches_latex_bare(text):
     assert not re.search(r"[][\\#$%&_{}~^<>|\n]", re.sub(known, "", latex_text(text)))
 
 
-def test_a_wide_table_is_cut_into_latex_tables_that_each_name_the_row():
+def test_a_wide_table_is_one_latex_float_of_blocks_that_each_name_the_row():
     latex = as_latex(sheet("model", *[SCORE] * 21))
     assert latex.count(r"\textbf{0.3333}\textsuperscript{a,b}") == latex.count("[0.2500, 0.5000]") == 21
-    assert latex.count("\nmodel & ") == latex.count(r"\begin{table}") == 5
+    assert latex.count("\nmodel & ") == latex.count(r"\toprule") == 5
+    assert latex.count(r"\begin{table}") == latex.count(r"\caption{Title. Caption}\label{tab:s}") == 1
     twice = PageTable("s", "", "", list("abcdefgh"), [["model", over, *[SCORE] * 6] for over in "NL"])
     assert as_latex(twice).count("\nmodel & L & ") == 2
+
+
+def test_markdown_and_latex_carry_the_key_to_their_letters():
+    table = replace(sheet("model", SCORE), key="A letter marks a tie.", terms={"acc9": "One of nine."})
+    assert as_markdown(table).endswith("\nTitle. Caption A letter marks a tie.\n\nacc9: One of nine.\n")
+    assert "Caption A letter marks a tie.}" in as_latex(table)
+
+
+def test_every_seed_of_a_group_is_in_every_format():
+    seeds = [Headline("t", "h", "H", value, (value - 0.01, value + 0.01)) for value in (0.25, 0.5, 0.75)]
+    table = sheet(Score(combined(seeds)), Score(GroupMetric("t", "m", 0.3, (0, 1), "seeds", 9, (0.2, 0.4))))
+    [row] = csv.DictReader(io.StringIO(as_csv(table)))
+    assert [row[f"c0 replicate {i}"] for i in (1, 2, 3)] == ["0.25", "0.5", "0.75"]
+    assert (row["c1 replicate 1"], row["c1 replicate 2"]) == ("0.2", "0.4")
+    assert all("seeds: 0.2500; 0.5000; 0.7500" in write(table) for write in (as_markdown, as_latex))
+
+
+@pytest.mark.slow
+def test_every_latex_table_compiles_with_booktabs_alone_and_fits_the_page(site, report, tmp_path):
+    long = PageTable(
+        "long", "", "", ["Run", *"abcdefghijkl"], [[f"run {i}", *[SCORE] * 12] for i in range(30)]
+    )
+    (tmp_path / "long.tex").write_text(as_latex(long), encoding="utf-8")
+    for folder in (site / "small-v1-files", report.with_name("report-files")):
+        files = [*sorted(folder.glob("*.tex")), tmp_path / "long.tex"]
+        texts = [file.read_text(encoding="utf-8") for file in files]
+        labels = [label for text in texts for label in re.findall(r"\\label\{(.*?)\}", text)]
+        assert len(set(labels)) == len(labels) == len(files) > 5
+        body = "".join(
+            f"{text}See \\ref{{{label}}}.\\clearpage\n" for text, label in zip(texts, labels, strict=True)
+        )
+        head = r"\documentclass{article}\usepackage{booktabs}\textwidth=5.5in\textheight=9in\begin{document}"
+        (tmp_path / "paper.tex").write_text(f"{head}\n{body}\\end{{document}}\n", encoding="utf-8")
+        command = ["pdflatex", "-interaction=nonstopmode", "-no-shell-escape", "paper.tex"]
+        done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, errors="replace")
+        assert done.returncode == 0, done.stdout
+        assert not re.findall("Overfull.*|Float too large.*", done.stdout)

@@ -1,16 +1,27 @@
 import csv
 import html
+import io
 import re
+from dataclasses import replace
 from xml.etree import ElementTree
 
 import matplotlib as mpl
 import pytest
 
-from kbench.core.figures import Chart, Gallery, Grid, Panel, Point, Series, Table
-from kbench.pages.charts import ChartLayout
+import kbench
+from kbench.core import shipped
+from kbench.core.figures import Chart, Gallery, Grid, Mark, Panel, Point, Series, Table
+from kbench.core.protocol import load_protocol
+from kbench.leaderboard.standings import divisions
+from kbench.pages.charts import chart_figure
+from kbench.pages.glossary import glossary_of
 from kbench.pages.panels import Palette, drawing
+from kbench.pages.plots import Plot
 from kbench.pages.report import Report
-from kbench.pages.sections import Section, blocks_of
+from kbench.pages.sections import Section, blocks_of, sections_of
+from kbench.pages.tables import csv_lines, joined
+
+VENNSPACE = ("lexical", "embeddinggemma", "embeddinggemma-published")
 
 
 def rows_of(file):
@@ -24,7 +35,7 @@ def line(label, *xs, variant=""):
 
 def drawn(*panels, palette=None):
     with drawing():
-        return ChartLayout(Chart("c", "", "", panels), palette or Palette()).figure()
+        return chart_figure(Chart("c", "", "", panels), palette or Palette())
 
 
 def write_page(page, title, exhibits):
@@ -47,10 +58,107 @@ def test_the_page_and_its_data_hold_every_value_with_its_interval(site, runs, su
     shown = re.findall(r'data-value="([^"]+)"><span class="value[^"]*">.*?"interval">\[(.*?), (.*?)\]', page)
     due = [m for name in ("window", "exact", "bloom", "odd") for m in summary_of(runs / name)["metrics"]]
     assert sorted(shown) == sorted((str(m["value"]), *(f"{end:.4f}" for end in m["interval"])) for m in due)
-    stored = rows_of(site / "small-v1-files" / "every-number.csv")
+    stored = [row for row in rows_of(site / "small-v1-files" / "every-number.csv") if row["kind"] == "metric"]
     assert sorted([float(row[key]) for key in ("value", "low", "high")] for row in stored) == sorted(
         [m["value"], *m["interval"]] for m in due
     )
+
+
+def test_every_number_includes_state_sizes_bins_and_capacities(root):
+    entry = root / "reference/keyed-v1/hebbian-4096"
+    run = kbench.load(entry)
+    rows = csv.DictReader(io.StringIO(joined(csv_lines(kbench.report(run).data))))
+    got = {(row["task"] or row["track"], row["metric"], row["part"]): row for row in rows}
+    details = run.result.summary.details["N64_L8_V16"]
+    assert int(got["N64_L8_V16", "state_bits", ""]["value"]) == details["state_bits"] == 4096
+    first = got["N64_L8_V16", "acc9_by_age", "from=0 to=3"]
+    assert [float(first[end]) for end in ("low", "high")] == details["acc9_by_age"][0]["interval"]
+    assert (
+        float(got["items", "recall_capacity", ""]["value"]) == run.headlines["items", "recall_capacity"].value
+    )
+
+
+def test_a_report_of_two_runs_opens_with_the_verdict_of_diff(report, runs):
+    pair = kbench.diff(runs / "window", runs / "odd")
+    wins = sum(row.better == "A" for row in pair.paired)
+    page = html.unescape(report.read_text(encoding="utf-8"))
+    assert re.search("<h2>(.*?)</h2>", page)[1] == "Verdict"
+    assert wins and f"window(bits=128) is better. Of {len(pair.paired)} values" in page
+    assert f"(A) is better on {wins} and" in page
+    rows = {row["Task"]: row for row in rows_of(report.with_name("report-files") / "differences.csv")}
+    for paired in pair.paired:
+        row, name = rows[paired.a.task], paired.a.name
+        assert [float(row[name + end]) for end in (" low", " high")] == [*paired.difference.interval]
+        assert row[f"{name} better"] == (paired.better or "")
+
+
+def test_a_suite_without_headlines_is_ranked_by_its_means_and_a_published_entry_stands_apart(root):
+    results = [kbench.load(root / "reference/vennspace-v1" / name).result for name in VENNSPACE]
+    results = [replace(result, label=name) for result, name in zip(results, VENNSPACE, strict=True)]
+    trust = {**dict.fromkeys(VENNSPACE, "reproducible"), VENNSPACE[2]: "published elsewhere"}
+    headline, *_, tables = sections_of(divisions(results), trust)
+    ranked, published, _ = headline.blocks
+    assert [(row[0], row[1], row[-2]) for row in ranked.rows] == [
+        ("embeddinggemma", 1, None),
+        ("lexical", 2, "baseline"),
+    ]
+    assert ranked.rows[0][2].metric.value == pytest.approx((0.9279 + 0.9210) / 2, abs=1e-4)
+    assert [row[0] for row in published.rows] == [VENNSPACE[2]] and "Place" not in published.columns
+    assert "agrees with embeddinggemma-published: 10 of its 10" in headline.notes[0]
+    assert [len(table.rows) for table in tables.blocks] == [2, 2, 1, 1]
+    posing = replace(results[0], summary=replace(results[0].summary, model=results[1].summary.model))
+    assert "DISAGREES" in sections_of(divisions([posing, results[2]]), trust)[0].notes[0]
+
+
+@pytest.mark.parametrize("name", shipped.protocols())
+def test_every_metric_and_task_of_a_released_protocol_is_explained(name):
+    protocol = load_protocol(name)
+    glossary = glossary_of(protocol)
+    assert glossary.tasks and set(protocol.metrics) <= set(glossary.terms)
+    assert set(glossary.roles) <= set(protocol.suite.models)
+
+
+def test_an_entrys_page_has_its_command_trust_audit_and_provenance(site, runs, summary_of):
+    page = (site / "small-v1" / "window.html").read_text(encoding="utf-8")
+    summary = summary_of(runs / "window")
+    assert "--model window -O bits=128</code>" in page and "Reproducible." in page
+    assert summary["protocol_sha256"] in page and summary["model"]["fingerprint"] in page
+    assert "handed the measured state alone" in page
+    assert "nothing has been checked for leaks" in (site / "small-v1" / "odd.html").read_text(
+        encoding="utf-8"
+    )
+
+
+@pytest.mark.parametrize(
+    ("xs", "ticks"),
+    [
+        ([0.001, 0.003, 0.01], "0.001 0.003 0.01"),
+        ([0.001, 0.0011, 0.003, 0.03], "0.001 0.003 0.01 0.03"),
+        ([688, 768], "512 1024 2048"),
+        ([2**i for i in range(11)], "1 4 16 64 256 1024"),
+    ],
+)
+def test_a_logarithmic_axis_has_readable_ticks_and_keeps_close_values_close(xs, ticks):
+    axis = Plot(Panel("", "", "", [line("m", *xs)], log_x=True)).x
+    assert [text for _, text in axis.ticks] == ticks.split()
+    assert axis.share(1.12 * xs[0]) - axis.share(xs[0]) < 0.06
+
+
+def test_seeds_are_small_points_and_only_a_marked_point_is_hollow():
+    unchecked = Point(2, 0.5, marks=[Mark("hollow", "size unchecked")])
+    series = [Series("a", [unchecked]), Series("b", [Point(9, 0.4, (0, 1), (0.1, 0.3, 0.8))])]
+    figure = drawn(Panel("", "", "", series, "joined"))
+    _, hollow, solid, seeds = figure.axes[0].lines
+    assert (hollow.get_markerfacecolor(), solid.get_markerfacecolor()) == ("white", solid.get_color())
+    assert list(seeds.get_ydata()) == [0.1, 0.3, 0.8] and seeds.get_markersize() < solid.get_markersize()
+    assert [text.get_text() for text in figure.legends[0].texts] == ["a", "b", "one seed", "size unchecked"]
+
+
+@pytest.mark.parametrize("count", [12, 40])
+def test_a_legend_is_never_taller_than_the_plot(count):
+    labels = [f"examples/my_mixer.py:Mixer(lr=0.003, objective=recall, state={i})" for i in range(count)]
+    figure = drawn(Panel("", "", "", [line(label, 1, 2) for label in labels]))
+    assert figure.legends[0].get_window_extent().height <= figure.axes[0].get_window_extent().height
 
 
 def test_each_entry_has_its_trust_its_command_and_its_ties(site):

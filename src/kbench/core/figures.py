@@ -6,11 +6,21 @@ from typing import Literal
 
 
 @dataclass(frozen=True)
+class Mark:
+    """A caveat on a point: its marker is hollow, or has an arrow. The legend gives the meaning."""
+
+    shape: Literal["hollow", "up", "down", "right"]
+    meaning: str
+
+
+@dataclass(frozen=True)
 class Point:
     x: float | str  # Text makes the axis categorical.
     value: float
     interval: tuple[float, float] | None = None
     values: Sequence[float] = ()  # A group's replicates, each drawn as a small point.
+    marks: Sequence[Mark] = ()
+    result: str = ""  # The label of the result that it is of, where that is not the series' label.
 
 
 @dataclass(frozen=True)
@@ -18,17 +28,18 @@ class Series:
     label: str  # One label has one colour throughout a report.
     points: Sequence[Point]
     variant: str = ""  # Tells apart series of one label in a panel, by line style.
+    like: str = ""  # The label whose colour it takes, if not its own.
 
 
 @dataclass(frozen=True)
 class Panel:
-    """`line` draws interval bands; `dots` and `bars` draw error bars."""
+    """`line` draws interval bands; `dots`, `joined` dots and `bars` draw error bars."""
 
     title: str
     x_label: str
     y_label: str
     series: Sequence[Series]
-    kind: Literal["line", "dots", "bars"] = "line"
+    kind: Literal["line", "dots", "joined", "bars"] = "line"
     log_x: bool = False
     fraction: bool = True  # The values run from 0 to 1.
     levels: Mapping[str, float] = field(default_factory=dict)  # Labelled lines, such as chance.
@@ -71,3 +82,14 @@ class Table:
 
 
 Exhibit = Chart | Gallery | Table
+
+
+@dataclass(frozen=True)
+class Glossary:
+    """What a reader of a suite's pages must be told. A meaning is one sentence or two."""
+
+    terms: Mapping[str, str] = field(default_factory=dict)  # Metrics, disclosures and other words.
+    tasks: str = ""  # How to read a task's name.
+    roles: Mapping[str, Literal["baseline", "ceiling"]] = field(default_factory=dict)  # Of built-in models.
+    checks: Mapping[str, str] = field(default_factory=dict)  # What each control of an audit shows.
+    main_metric: str = ""  # Ranks a suite that has no headlines. By default the protocol's first does.

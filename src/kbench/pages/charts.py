@@ -1,10 +1,9 @@
-"""Laying out a chart, as one figure for a paper and as separate panels for a page; and drawing a gallery."""
+"""Laying out a chart or a gallery as one figure for a paper."""
 
 import math
 import textwrap
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from xml.etree import ElementTree
 
 from matplotlib.artist import Artist
 from matplotlib.collections import LineCollection, PolyCollection
@@ -12,131 +11,114 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 
-from kbench.core.figures import Chart, Gallery, Grid, Panel
+from kbench.core.figures import Chart, Gallery, Grid
 from kbench.pages.panels import (
+    ARROWS,
     DASHES,
-    FILLS,
     GREY,
     HATCHES,
-    HEIGHT,
-    SERIES_ID,
+    LIMIT,
     Palette,
     PaperFigure,
-    Plot,
-    Style,
     draw_panel,
     line_style,
-    saved,
+    slant,
+    title,
 )
+from kbench.pages.plots import Plot
 from kbench.pages.tables import clean
 
-PAGE_WIDTH = 7.5  # Inches.
-_LEFT, _RIGHT, _LINE = 0.52, 0.13, 0.135
-_SVG = "{http://www.w3.org/2000/svg}"
+PAGE_WIDTH, HEIGHT = 7.5, 1.75  # Inches: of the widest figure, and of a panel's axes.
+_LEFT, _RIGHT, _LINE = 0.52, 0.14, 0.135
 
 
-@dataclass(frozen=True)
-class Variant:
-    """How a page's legend shows one."""
+def chart_figure(chart: Chart, palette: Palette) -> Figure:
+    """All panels in rows, over one legend that is no taller than they are."""
+    plots = [Plot(panel) for panel in chart.panels]
+    width = max(plot.width for plot in plots)
+    across = max(1, min(len(plots), int((PAGE_WIDTH + 0.1) / (width + _LEFT + _RIGHT))))
+    rows = math.ceil(len(plots) / across)
+    across = math.ceil(len(plots) / rows)  # Even rows.
+    width = max(width, 2.8) if across < 3 else width
 
-    label: str
-    kind: str
-    dashes: str
-    fill: str
-    hatch: str
+    variants = {series.variant: plot.panel.kind for plot in plots for series in plot.series}
+    handles = _handles(plots, variants, palette)
+    labels, columns, below = _legend([label for label, _ in handles], across * (width + _LEFT + _RIGHT))
+    if below > HEIGHT / 2:
+        width = max(width, PAGE_WIDTH / across - _LEFT - _RIGHT)
+        labels, columns, below = _legend([label for label, _ in handles], PAGE_WIDTH)
+    height = max(HEIGHT, below / rows)
 
-
-class ChartLayout:
-    def __init__(self, chart: Chart, palette: Palette) -> None:
-        self.palette, self.plots = palette, [Plot(panel) for panel in chart.panels]
-        series = [(plot.panel.kind, series) for plot in self.plots for series in plot.series]
-        self.kind = series[0][0] if series else "line"
-        self.styles: dict[str, Style] = {s.label: palette.style(s.label) for _, s in series}
-        self.kinds = {s.variant: kind for kind, s in series}  # By variant.
-
-    @property
-    def variants(self) -> list[Variant]:
-        variants = ((label, kind, i % len(DASHES)) for i, (label, kind) in enumerate(self.kinds.items()))
-        return [
-            Variant(label, kind, " ".join(str(1.5 * d) for d in DASHES[i]), FILLS[i], HATCHES[i][:2])
-            for label, kind, i in variants
-            if label
-        ]
-
-    def figure(self) -> Figure:
-        """All panels in rows, over one legend."""
-        width = max(plot.width for plot in self.plots)
-        across = max(1, min(len(self.plots), int(PAGE_WIDTH / (width + _LEFT + _RIGHT))))
-        across = math.ceil(len(self.plots) / math.ceil(len(self.plots) / across))  # Even rows.
-        width = max(width, 2.8) if across < 3 else width
-        whole = across * (width + _LEFT + _RIGHT)
-
-        handles = self._handles()
-        labels = [textwrap.fill(clean(label), int(min(whole - 0.6, 4.5) / 0.062)) for label, _ in handles]
-        longest = max((len(line) for label in labels for line in label.splitlines()), default=1)
-        columns = max(1, min(len(labels), int((whole - 0.1) / (0.45 + 0.062 * longest))))
-        rows = math.ceil(len(labels) / columns)
-        lines = max(
-            (sum(t.count("\n") + 1 for t in labels[i : i + rows]) for i in range(len(labels))), default=0
+    top = 0.12 + _LINE * max(len(title(plot, width).splitlines()) for plot in plots)
+    slanted = max(slant(plot, width) for plot in plots)
+    bottom = slanted + (0.42 if any(plot.panel.x_label for plot in plots) else 0.22)
+    left = max(_LEFT, slanted + 0.05)  # The first slanted label reaches out to the left.
+    width = min(width, PAGE_WIDTH / across - left - _RIGHT)
+    cell = left + width + _RIGHT, top + height + bottom
+    size = across * cell[0], rows * cell[1] + below
+    figure = PaperFigure(size)
+    for i, plot in enumerate(plots):
+        x, y = i % across * cell[0] + left, below + (rows - 1 - i // across) * cell[1] + bottom
+        axes = figure.add_axes((x / size[0], y / size[1], width / size[0], height / size[1]))
+        draw_panel(axes, plot, (width, height), palette, list(variants))
+    if handles:
+        figure.legend(
+            [handle for _, handle in handles],
+            [f" {label}" if label.startswith("_") else label for label in labels],  # Else it is left out.
+            loc="lower center",
+            ncols=columns,
+            frameon=False,
+            fontsize=7,
+            labelspacing=0.35,
+            columnspacing=1.2,
+            borderaxespad=0.2,
         )
-        figure = self._grid(self.plots, width, across, below=lines * 0.142 + 0.08)
-        if handles:
-            figure.legend(
-                [handle for _, handle in handles],
-                [f" {label}" if label.startswith("_") else label for label in labels],  # Else it is left out.
-                loc="lower center",
-                ncols=math.ceil(len(labels) / rows),
-                frameon=False,
-                fontsize=7,
-                labelspacing=0.35,
-                columnspacing=1.2,
-                borderaxespad=0.2,
-            )
-        return figure
+    return figure
 
-    def inline(self, salt: str) -> list[tuple[float, str]]:
-        """Each panel's width in inches, and its SVG element. `salt` keeps its ids from any other's."""
-        panels = []
-        for i, plot in enumerate(self.plots):
-            width = max(plot.width, 2.4)
-            figure = self._grid([plot], width, 1, below=0)
-            svg = saved(figure, "svg", {"svg.fonttype": "none", "svg.hashsalt": f"{salt}-{i}"})
-            panels.append((figure.get_figwidth(), _embeddable(svg, plot.panel)))
-        return panels
 
-    def _grid(self, plots: Sequence[Plot], width: float, across: int, below: float) -> Figure:
-        top = 0.1 + _LINE * max(len(plot.title(width).splitlines()) for plot in plots)
-        bottom = 0.42 + max(plot.slant(width) for plot in plots)
-        # The first slanted label reaches out to the left.
-        left = max(_LEFT, *(plot.slant(width) + 0.05 for plot in plots))
-        cell, rows = (left + width + _RIGHT, top + HEIGHT + bottom), math.ceil(len(plots) / across)
-        size = (across * cell[0], rows * cell[1] + below)
-        figure = PaperFigure(size)
-        for i, plot in enumerate(plots):
-            x, y = i % across * cell[0] + left, below + (rows - 1 - i // across) * cell[1] + bottom
-            axes = figure.add_axes((x / size[0], y / size[1], width / size[0], HEIGHT / size[1]))
-            draw_panel(axes, plot, width, self.palette, list(self.kinds))
-        return figure
+def _legend(labels: Sequence[str], width: float) -> tuple[list[str], int, float]:
+    """The labels in lines, the most columns that fit the width, and the height that these take."""
+    wrapped = [textwrap.fill(clean(label), 45) for label in labels]
+    for rows in range(1, len(labels) + 1):
+        count = math.ceil(len(labels) / rows)
+        each, longer = divmod(len(labels), count)  # Matplotlib gives the first columns one more.
+        starts = [i * each + min(i, longer) for i in range(count + 1)]
+        columns = ["\n".join(wrapped[starts[i] : starts[i + 1]]).split("\n") for i in range(count)]
+        if count == 1 or sum(0.42 + 0.06 * max(map(len, lines)) for lines in columns) <= width - 0.1:
+            return wrapped, count, max(map(len, columns)) * 0.142 + 0.08
+    return [], 1, 0.08
 
-    def _handles(self) -> list[tuple[str, Artist]]:
-        def handle(kind: str, colour: str, marker: str, variant: int) -> Artist:
-            if kind == "bars":
-                return Patch(facecolor=colour, hatch=HATCHES[variant], edgecolor="white", linewidth=0)
-            return Line2D([], [], color=colour, marker=marker, markersize=4, **line_style(kind, variant))
 
-        labels = [
-            (name, handle(self.kind, style.colour, style.marker, 0)) for name, style in self.styles.items()
-        ]
-        variants = [
-            (name, handle(kind, GREY, "" if kind == "line" else "o", i % len(DASHES)))
-            for i, (name, kind) in enumerate(self.kinds.items())
-        ]
-        return [(name, artist) for name, artist in labels + variants if name]
+def _handles(
+    plots: Sequence[Plot], variants: Mapping[str, str], palette: Palette
+) -> list[tuple[str, Artist]]:
+    def handle(kind: str, colour: str, marker: str, variant: int = 0) -> Artist:
+        if kind == "bars":
+            return Patch(facecolor=colour, hatch=HATCHES[variant], edgecolor="white", linewidth=0)
+        return Line2D([], [], color=colour, marker=marker, markersize=4, **line_style(kind, variant))
+
+    named, keys = {}, {}
+    for i, (name, kind) in enumerate(variants.items()):
+        keys[name] = handle(kind, GREY, "" if kind == "line" else "o", i % len(DASHES))
+    for plot in plots:
+        for series in plot.series:
+            style = palette.style(series.like or series.label)
+            lone = plot.panel.kind == "joined" and len(series.points) == 1
+            named[series.label] = handle("dots" if lone else plot.panel.kind, style.colour, style.marker)
+    for limit in (limit for plot in plots for limit in plot.panel.limits if "\n" in limit.label):
+        keys[limit.label.partition("\n")[0].rstrip(",")] = Line2D([], [], **LIMIT)
+    points = [point for plot in plots for series in plot.series for point in series.points]
+    if any(point.values for point in points):
+        keys["one seed"] = Line2D([], [], ls="", color=GREY, marker="o", ms=1.9, mew=0)
+    for mark in dict.fromkeys(mark for point in points for mark in point.marks):
+        marker, face = (ARROWS[mark.shape][0], GREY) if mark.shape in ARROWS else ("o", "white")
+        keys[mark.meaning] = Line2D([], [], ls="", color=GREY, marker=marker, ms=3.5, mew=0.7, mfc=face)
+    return [(name, artist) for name, artist in (*named.items(), *keys.items()) if name]
 
 
 def figure_of(block: Chart | Gallery, palette: Palette, note: str = "") -> Figure:
     """The figure for a paper. The note stands above it, so that it is not lost with the caption."""
-    figure = gallery_figure(block) if isinstance(block, Gallery) else ChartLayout(block, palette).figure()
+    figure = gallery_figure(block) if isinstance(block, Gallery) else chart_figure(block, palette)
     if note:
         width, height = figure.get_size_inches()
         note = textwrap.fill(note, int(width / 0.058))
@@ -147,22 +129,6 @@ def figure_of(block: Chart | Gallery, palette: Palette, note: str = "") -> Figur
         figure.set_size_inches(width, taller)
         figure.text(0.5, 1 - 0.04 / taller, note, ha="center", va="top", size=7, color=GREY)
     return figure
-
-
-def _embeddable(svg: bytes, panel: Panel) -> str:
-    """Without what would leak into the page around it, and with a class on each series."""
-    root = ElementTree.fromstring(svg)
-    for element in list(root.iter()):
-        element[:] = [child for child in element if child.tag not in (f"{_SVG}metadata", f"{_SVG}style")]
-        if element.tag == f"{_SVG}g" and (name := element.attrib.pop("id", "")).startswith(SERIES_ID):
-            element.set("data-series", name.removeprefix(SERIES_ID))
-        if target := element.attrib.pop("{http://www.w3.org/1999/xlink}href", None):
-            element.set("href", target)
-    for element in root.iter():
-        element.tag, element.tail = element.tag.removeprefix(_SVG), None
-    description = clean(f"{panel.title}: {panel.y_label} against {panel.x_label or 'task'}".lstrip(": "))
-    root.attrib = {"viewBox": root.attrib["viewBox"], "role": "img", "aria-label": description}
-    return ElementTree.tostring(root, encoding="unicode")
 
 
 # No red among them: that is for the cross on a wrong cell.

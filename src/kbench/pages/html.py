@@ -1,12 +1,15 @@
-"""Writing sections of figures and tables as one self-contained page, with each as files beside it."""
+"""Writing a page: one self-contained file, with its figures and tables as files beside it."""
 
 import base64
 import functools
+import gzip
 import hashlib
 import itertools
+import json
+import math
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass, field, replace
 from importlib import resources
 from pathlib import Path
 from typing import Any
@@ -15,88 +18,189 @@ from urllib.parse import quote
 import jinja2
 from markupsafe import Markup
 
-from kbench.core.figures import Gallery
+from kbench.core.figures import Chart, Gallery, Point
 from kbench.core.files import write_atomic
+from kbench.core.summary import Result
 from kbench.core.version import __version__
 from kbench.pages import charts, tables
-from kbench.pages.charts import ChartLayout, figure_of
-from kbench.pages.panels import Palette, drawing, saved
-from kbench.pages.sections import Block, Section
+from kbench.pages.glossary import Terms
+from kbench.pages.panels import DASHES, Palette, drawing, saved
+from kbench.pages.plots import Plot
+from kbench.pages.sections import Block, Section, with_disclosures, words_of
 from kbench.pages.tables import Code, Link, PageTable, Score, clean, deviation_note, number_of, text_of
 
 _NAMES = {"svg": "SVG", "pdf": "PDF", "csv": "CSV", "md": "Markdown", "tex": "LaTeX"}
+_BESIDE_NAME = ("Place", "Role", "Seeds", "Trust", "Remark")  # Columns that a page shows in the first.
 
 
-@dataclass
-class _Files:
-    folder: Path
-    taken: set[str] = field(default_factory=set)
-
-    def save(self, name: str, contents: dict[str, bytes | str]) -> tuple[str, list[Link]]:
-        """Write one exhibit's files under a safe stem of their own, and give the stem and links to them."""
-        wanted = re.sub(r"[^A-Za-z0-9_]+", "-", name).strip("-")[:100] or "exhibit"
-        stems = itertools.chain([wanted], (f"{wanted}-{i}" for i in itertools.count(2)))
-        stem = next(stem for stem in stems if stem.casefold() not in self.taken)
-        self.taken.add(stem.casefold())
-        for suffix, content in contents.items():
-            write_atomic(self.folder / f"{stem}.{suffix}", content)
-        return stem, [Link(_NAMES[end], quote(f"{self.folder.name}/{stem}.{end}")) for end in contents]
+@dataclass(frozen=True)
+class Page:
+    title: str
+    sections: Sequence[Section]
+    results: Sequence[Result] = ()  # They get their colours in this order.
+    intro: Sequence[str] = ()
+    credits: Sequence[str] = ()
+    nav: Sequence[Link] = ()
+    views: Mapping[str, str] = field(default_factory=dict)  # The address of each result's own page.
+    data: PageTable | None = None  # Offered as CSV, and not shown.
+    folder: str = ""  # That of the results, for the command that reports on a choice of them.
+    choice: bool = True  # Whether a reader can choose among the results.
+    saved: tuple[type, ...] = (Chart, Gallery, PageTable)  # What is written as files too.
 
 
 def files_folder(page: Path) -> Path:
     return page.with_name(f"{page.stem}-files")
 
 
-def write_html(
-    output: Path,
-    title: str,
-    sections: Sequence[Section],
-    intro: Sequence[str] = (),
-    home: Link | None = None,
-    labels: Sequence[str] = (),
-) -> None:
-    """Write the page and the folder of its files. `labels` get their colours first, in order."""
-    files, palette = _Files(files_folder(output)), Palette.of(labels)
+def palette_of(results: Sequence[Result]) -> Palette:
+    return Palette.of([result.label for result in with_disclosures(results)])
+
+
+def write_html(output: Path, page: Page) -> None:
+    writer = _Writer(page, files_folder(output))
     with drawing():
-        shown = [
-            {
-                "section": section,
-                "notes": [*filter(None, [deviation_note(section.deviations), *section.notes])],
-                "blocks": [_prepare(block, section.deviations, files, palette) for block in section.blocks],
-                "links": section.data
-                and files.save(section.data.name, {"csv": tables.as_csv(section.data)})[1],
-            }
-            for section in sections
-        ]
-    style, script = (_asset(name) for name in ("page.css", "page.js"))
-    page = _template().render(
-        title=title,
-        intro=intro,
-        home=home,
-        parts=shown,
-        style=Markup(style),
+        parts = [writer.section(section) for section in page.sections]
+    data = page.data and writer.table(page.data, ["csv"])
+    script = _asset("chart.js") + _asset("page.js")
+    texts = gzip.compress(json.dumps(writer.texts).encode(), 6, mtime=0)
+    html = _template().render(
+        page=page,
+        parts=parts,
+        data=data,
+        labels=[result.label for result in page.results] if page.choice and page.results[1:] else [],
+        owner=writer.owner,
+        texts=base64.b64encode(texts).decode(),
+        style=Markup(_asset("page.css")),
         script=Markup(script),
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
         version=__version__,
     )
-    write_atomic(output, page)
+    write_atomic(output, html)
 
 
-def _prepare(block: Block, deviations: Sequence[str], files: _Files, palette: Palette) -> dict[str, Any]:
-    if isinstance(block, PageTable):
-        texts = {"csv": tables.as_csv, "md": tables.as_markdown, "tex": tables.as_latex}
-        noted = replace(block, deviations=deviations)
-        stem, links = files.save(block.name, {end: write(noted) for end, write in texts.items()})
-        return {"kind": "table", "it": block, "id": stem, "links": links}
-    figure = figure_of(block, palette, deviation_note(deviations))
-    stem, links = files.save(block.name, {kind: saved(figure, kind) for kind in ("svg", "pdf")})
-    if isinstance(block, Gallery):
-        return {"kind": "gallery", "it": block, "id": stem, "links": links}
-    drawn = ChartLayout(block, palette)
-    panels = [(width, Markup(svg)) for width, svg in drawn.inline(stem)]
-    return {"kind": "chart", "it": block, "id": stem, "links": links, "drawn": drawn, "panels": panels}
+class _Writer:
+    """Writes each block's files, and gives what the template needs of it."""
+
+    def __init__(self, page: Page, folder: Path) -> None:
+        self.page, self.folder = page, folder
+        self.palette, self.terms = palette_of(page.results), Terms.of(page.results)
+        drawn = zip(with_disclosures(page.results), page.results, strict=True)
+        self.owners = {label: own.label for other, own in drawn for label in (other.label, own.label)}
+        self.stems: set[str] = set()
+        self.texts: dict[str, list[tuple[str, str]]] = {}  # By file: its pieces, each with its result.
+
+    def owner(self, text: str) -> str:
+        """The result that a row or a series is of, if any. A gallery's row goes on after a comma."""
+        return self.owners.get(text) or self.owners.get(text.rpartition(", ")[0], "")
+
+    def section(self, section: Section) -> dict[str, Any]:
+        blocks = [self._block(block, section.deviations) for block in section.blocks]
+        shown = [block for block in blocks if section.ranked or block["kind"] == "table"]
+        return {
+            "it": section,
+            "notes": [*filter(None, [deviation_note(section.deviations), *section.notes])],
+            "blocks": blocks,
+            "terms": {term: text for block in shown for term, text in block["terms"].items()},
+        }
+
+    def _block(self, block: Block, deviations: Sequence[str]) -> dict[str, Any]:
+        terms = self.terms.within(words_of(block))
+        if isinstance(block, PageTable):
+            noted = replace(block, deviations=deviations, terms=terms)
+            return {**self.table(noted, [*tables.FORMATS] if block.name else []), "terms": terms}
+        stem, note = self._stem(block.name), deviation_note(deviations)
+        shown: dict[str, Any] = {"kind": "gallery", "it": block, "id": stem, "terms": terms, "links": []}
+        if isinstance(block, Chart):
+            drawn = self._chart(block, note)
+            shown |= {"kind": "chart", "data": drawn, "links": [self._link(stem, "svg", None)]}
+        if isinstance(block, self.page.saved):
+            figure = charts.figure_of(block, self.palette, note)
+            shown["links"] = [self._link(stem, end, saved(figure, end)) for end in ("svg", "pdf")]
+        return shown
+
+    def table(self, table: PageTable, formats: Sequence[str]) -> dict[str, Any]:
+        stem, links = self._stem(table.name), []
+        owners = [self.owners.get(text_of(row[0]), "") for row in table.rows]
+        for end in formats:
+            lines = list(tables.FORMATS[end](replace(table, name=stem)))
+            runs = itertools.groupby(lines, lambda line: "" if line[0] is None else owners[line[0]])
+            self.texts[f"{stem}.{end}"] = [(clean(owner), tables.joined(own)) for owner, own in runs]
+            links.append(
+                self._link(stem, end, tables.joined(lines) if PageTable in self.page.saved else None)
+            )
+        beside = {
+            c: i for i, c in enumerate(table.columns) if c in _BESIDE_NAME and any(owners) and not table.prose
+        }
+        return {"kind": "table", "it": table, "id": stem, "links": links, "owners": owners, "beside": beside}
+
+    def _stem(self, name: str) -> str:
+        """A safe name for a block's files, which no other block has."""
+        wanted = re.sub(r"[^A-Za-z0-9_]+", "-", name).strip("-")[:100] or "exhibit"
+        stems = itertools.chain([wanted], (f"{wanted}-{i}" for i in itertools.count(2)))
+        stem = next(stem for stem in stems if stem.casefold() not in self.stems)
+        self.stems.add(stem.casefold())
+        return stem
+
+    def _link(self, stem: str, end: str, content: bytes | str | None) -> dict[str, str]:
+        """Without content there is no file, and the page's script makes the download."""
+        name = f"{stem}.{end}"
+        if content is not None:
+            write_atomic(self.folder / name, content)
+        href = "#" if content is None else quote(f"{self.folder.name}/{name}")
+        return {"text": _NAMES[end], "href": href, "name": name}
+
+    def _chart(self, chart: Chart, note: str) -> str:
+        """As chart.js reads it."""
+        plots = [Plot(panel) for panel in chart.panels]
+        variants = list(dict.fromkeys(series.variant for plot in plots for series in plot.series))
+
+        def series_of(plot: Plot) -> Iterator[dict[str, Any]]:
+            for series, placed in zip(plot.series, plot.placed, strict=True):
+                style = self.palette.style(series.like or series.label)
+                yield {
+                    "label": series.label,
+                    "named": (series.like or series.label) in self.owners,
+                    "colour": style.colour,
+                    "outline": style.outline,
+                    "variant": variants.index(series.variant) % len(DASHES),
+                    "points": [point_of(x, point, series.label) for x, point in placed],
+                }
+
+        def point_of(x: float, point: Point, label: str) -> list[Any]:
+            marks = [[mark.shape, mark.meaning] for mark in point.marks]
+            owner = self.owners.get(point.result or label, "")
+            return [x, point.x, point.value, point.interval, point.values, marks, owner]
+
+        panels = [
+            {
+                **{key: getattr(plot.panel, key) for key in ("title", "x_label", "y_label", "kind")},
+                "x": asdict(plot.x),
+                "y": asdict(plot.y),
+                "categorical": bool(plot.categories),
+                "levels": list(plot.panel.levels.items()),
+                "limits": [[s.label, [[p.x, p.value] for p in s.points]] for s in plot.panel.limits],
+                "series": list(series_of(plot)),
+            }
+            for plot in plots
+        ]
+        data = {"panels": panels, "variants": variants, "dashes": DASHES, "note": note}
+        return json.dumps(_plain(data), separators=(",", ":"), ensure_ascii=False)
 
 
+def _plain(value: Any) -> Any:
+    """With clean text, and no more digits than a reader is shown."""
+    if isinstance(value, str):
+        return clean(value)
+    if isinstance(value, dict):
+        return {key: _plain(own) for key, own in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(own) for own in value]
+    if value is None or isinstance(value, int):
+        return value
+    return float(f"{value:.7g}") if math.isfinite(value) else None
+
+
+@functools.cache
 def _asset(name: str) -> str:
     return (resources.files(__package__) / "templates" / name).read_text(encoding="utf-8")
 
@@ -115,6 +219,7 @@ def _template() -> jinja2.Template:
     environment.globals.update(
         text_of=text_of,
         number_of=number_of,
+        numeric=tables.numeric,
         squares=charts.squares,
         shape=charts.shape,
         WRONG=charts.WRONG,
@@ -123,7 +228,6 @@ def _template() -> jinja2.Template:
         "score": lambda cell: isinstance(cell, Score),
         "link": lambda cell: isinstance(cell, Link),
         "code": lambda cell: isinstance(cell, Code),
-        "numeric": lambda cell: number_of(cell) is not None,
     }
     environment.tests.update(tests)
     return environment.from_string(_asset("page.html"))

@@ -14,15 +14,11 @@ from kbench.core.summary import Result
 from kbench.leaderboard.scrubbing import public_json, public_model
 from kbench.leaderboard.standings import divisions
 from kbench.models.options import format_value
-from kbench.pages.sections import (
-    Section,
-    audit_text,
-    figure_sections,
-    headline_sections,
-    result_sections,
-    with_disclosures,
-)
+from kbench.pages.rankings import differences_table, verdict
+from kbench.pages.sections import Section, audit_text, sections_of, with_disclosures
 from kbench.pages.tables import Cell, Code, PageTable, deviation_note, text_of
+from kbench.pages.values import every_number
+from kbench.runs.diff import diff
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -32,14 +28,16 @@ if TYPE_CHECKING:
 class Report(Tabular):
     title: str
     sections: Sequence[Section]
-    results: Sequence[Result] = ()
+    results: Sequence[Result] = ()  # A reader can choose among them, and their suites explain the terms.
+    data: PageTable | None = None  # Offered as CSV, and not shown.
 
     def figures(self) -> dict[str, Figure]:
         """Each figure as a matplotlib object, under the name that its files have."""
         from kbench.pages.charts import figure_of
-        from kbench.pages.panels import Palette, drawing
+        from kbench.pages.html import palette_of
+        from kbench.pages.panels import drawing
 
-        palette, figures = Palette.of([result.label for result in self.results]), {}
+        palette, figures = palette_of(self.results), {}
         with drawing():
             for section in self.sections:
                 for block in (block for block in section.blocks if not isinstance(block, PageTable)):
@@ -49,17 +47,18 @@ class Report(Tabular):
 
     def write(self, output: Path | str) -> None:
         """Write the page, and beside it a folder with each figure and table."""
-        from kbench.pages.html import write_html
+        from kbench.pages.html import Page, write_html
 
         check_output(Path(output))
-        write_html(Path(output), self.title, self.sections, labels=[result.label for result in self.results])
+        write_html(Path(output), Page(self.title, self.sections, self.results, data=self.data))
 
     @property
     def caption(self) -> str:
         return self.title
 
     def rows(self) -> list[dict[str, Any]]:
-        return [{"run": r.label, **metric.row()} for r in self.results for metric in r.summary.metrics]
+        results = with_disclosures(self.results)
+        return [{"run": r.label, **metric.row()} for r in results for metric in r.summary.metrics]
 
     def _repr_html_(self) -> str:
         """The page's first tables, which are the headlines where there are any."""
@@ -68,7 +67,7 @@ class Report(Tabular):
             return super()._repr_html_()
         return "".join(
             html_table(
-                f"{table.title}. {table.caption} {deviation_note(first.deviations)}",
+                f"{table.title}. {table.caption} {table.key} {deviation_note(first.deviations)}",
                 [dict(zip(table.columns, map(text_of, row), strict=True)) for row in table.rows],
             )
             for table in first.blocks
@@ -86,14 +85,22 @@ def report_of(runs: Sequence[Result], title: str = "") -> Report:
     results = [replace(run, label=label) for run, label in zip(runs, _labels(runs), strict=True)]
     protocols = list(dict.fromkeys(run.protocol.id for run in runs))
     title = title or f"Results on {', '.join(protocols[:3])}{' and others' * (len(protocols) > 3)}"
-    divided, drawn = divisions(results), with_disclosures(results)
-    sections = [
-        *headline_sections(divided, {}),
-        *figure_sections(drawn),
-        *result_sections(divided, {}),
-        Section("Runs", [_runs_table(results)]),
-    ]
-    return Report(title, sections, drawn)
+    divided = divisions(results)
+    sections = [*sections_of(divided, {}), Section("Runs", [_runs_table(results)])]
+    if len(results) == 2:
+        pair = diff(*results)
+        deviations = results[0].summary.deviations.labels()
+        paired = (
+            [Section("Differences", [differences_table(pair)], deviations=deviations)] if pair.paired else []
+        )
+        headlines = sum(section.ranked for section in sections)
+        sections = [
+            Section("Verdict", [], verdict(pair)),
+            *sections[:headlines],
+            *paired,
+            *sections[headlines:],
+        ]
+    return Report(title, sections, results, every_number(divided, {}))
 
 
 def _labels(runs: Sequence[Result]) -> list[str]:
@@ -137,4 +144,4 @@ def _runs_table(runs: Sequence[Result]) -> PageTable:
         )
     columns = ["Run", "Protocol", "kbench", "Finished", "Audit", "Command"]
     caption = "All are self-reported: values were checked against any stored outcomes, and no further."
-    return PageTable("runs", "", caption, columns, rows, prose=True)
+    return PageTable("runs", "Where each run came from", caption, columns, rows, prose=True)

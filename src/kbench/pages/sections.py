@@ -1,19 +1,22 @@
 """What a page holds, apart from how it is drawn. Nothing here needs matplotlib."""
 
 import functools
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from kbench.core.figures import Chart, Exhibit, Gallery, Panel, Point, Series, Table
 from kbench.core.summary import AuditVerdict, Result
-from kbench.leaderboard.standings import IMPOSSIBLE, Division, Ranking, disclosed
-from kbench.pages.tables import TIES, Cell, PageTable, Score
-from kbench.suites.base import exhibits_of, impossible_scores
+from kbench.leaderboard.standings import Division, bar_of, disclosed
+from kbench.pages.glossary import role_of
+from kbench.pages.rankings import PUBLISHED, agreements, ranking_table, rankings_of, score_of
+from kbench.pages.tables import Cell, PageTable, Score
+from kbench.suites.base import exhibits_of
 
 _DIRECTIONS = {"higher": "Higher is better.", "lower": "Lower is better.", "none": "Neither way is better."}
-_HEADLINE_TIES = (
-    "Results that share a letter in a column are tied: their intervals overlap. Bold marks those that no "
-    "other beats. Places follow the first figure, and then the next."
+_TIES = (
+    "Results that share a letter in a column are tied: their paired difference does not exclude zero. "
+    "Bold marks those that no other beats. Results without outcomes are not ranked."
 )
 Block = Chart | Gallery | PageTable
 
@@ -23,8 +26,28 @@ class Section:
     heading: str
     blocks: Sequence[Block]
     notes: Sequence[str] = ()
-    data: PageTable | None = None  # Offered as CSV, and not shown.
     deviations: Sequence[str] = ()  # Those that all its results share. A label names any other.
+    folded: bool = False
+    ranked: bool = False  # Each table is a division that a reader can choose, and a chart stands beside them.
+
+    @property
+    def key(self) -> str:
+        """Its tables' keys, with each sentence once."""
+        keys = (block.key for block in self.blocks if isinstance(block, PageTable))
+        return " ".join(dict.fromkeys(s for key in keys for s in re.split(r"(?<=\.) ", key) if s))
+
+
+def sections_of(divisions: Sequence[Division], trust: Mapping[str, str]) -> list[Section]:
+    """The ranking beside the first figure, then the other figures, and the full tables folded."""
+    headlines = list(_headline_sections(divisions, trust))
+    results = [result for division in divisions for result in division.results]
+    figures = list(figure_sections(with_disclosures(results)))
+    if headlines and len({result.protocol.sha256 for result in results}) == 1:
+        chart = next(block for block in figures[0].blocks if isinstance(block, Chart))
+        headlines[0] = replace(headlines[0], blocks=[*headlines[0].blocks, chart])
+        figures[0] = replace(figures[0], blocks=[block for block in figures[0].blocks if block is not chart])
+    tables = [replace(section, folded=bool(headlines)) for section in result_sections(divisions, trust)]
+    return [section for section in (*headlines, *figures, *tables) if section.blocks]
 
 
 def blocks_of(exhibits: Iterable[Exhibit]) -> list[Block]:
@@ -33,8 +56,27 @@ def blocks_of(exhibits: Iterable[Exhibit]) -> list[Block]:
     return [block for block in blocks if (block.panels if isinstance(block, Chart) else block.rows)]
 
 
+def words_of(block: Block) -> Iterator[str]:
+    """Its texts in which a term may stand."""
+    yield block.title
+    if isinstance(block, PageTable) and not block.prose:
+        yield from (
+            *block.columns,
+            block.caption,
+            block.key,
+            *(c for row in block.rows for c in row if isinstance(c, str)),
+        )
+    for panel in block.panels if isinstance(block, Chart) else ():
+        yield from (panel.title, panel.x_label, panel.y_label, *(limit.label for limit in panel.limits))
+        for point in (point for series in panel.series for point in series.points):
+            yield from (
+                *(mark.meaning for mark in point.marks),
+                *([point.x] if isinstance(point.x, str) else []),
+            )
+
+
 def figure_sections(results: Sequence[Result]) -> Iterator[Section]:
-    """Each suite's own exhibits, of all its results at once."""
+    """Each suite's own exhibits, of all its results at once. Its charts come first, and the rest folded."""
     suites = list(dict.fromkeys(result.protocol.document["suite"] for result in results))
     for suite in suites:
         own = [result for result in results if result.protocol.document["suite"] == suite]
@@ -46,20 +88,24 @@ def figure_sections(results: Sequence[Result]) -> Iterator[Section]:
             blocks = [
                 replace(block, name=f"{suite}-{block.name.removeprefix(f'{suite}-')}") for block in blocks
             ]
-        yield Section(
-            f"Figures: {suite}" if len(suites) > 1 else "Figures", blocks, deviations=_shared_deviations(own)
-        )
+        named, deviations = f": {suite}" if len(suites) > 1 else "", _shared_deviations(own)
+        for heading, kind in (("Figures", Chart), ("Examples", Gallery), ("Analyses", PageTable)):
+            shown: list[Block] = [block for block in blocks if isinstance(block, kind)]
+            yield Section(heading + named, shown, deviations=deviations, folded=kind is not Chart)
 
 
 def _training_exhibits(results: Sequence[Result]) -> Iterator[Exhibit]:
-    curves: dict[str, dict[str, list[Point]]] = {}
+    curves: dict[str, list[Series]] = {}
     rows = []
     for result in results:
+        for run in result.runs:
+            own: dict[str, list[Point]] = {}
+            for stage in run.summary.training["stages"]:
+                for name, points in stage["curves"].items():
+                    own.setdefault(name, []).extend(Point(tokens / 1e6, value) for _, tokens, value in points)
+            for name, line in own.items():
+                curves.setdefault(name, []).append(Series(result.label, line))
         training = result.summary.training
-        for stage in training["stages"]:
-            for name, points in stage["curves"].items():
-                own = curves.setdefault(name, {}).setdefault(result.label, [])
-                own += [Point(tokens / 1e6, value) for _, tokens, value in points]
         tokens = "unknown" if training["tokens"] is None else training["tokens"]
         rows.append(
             [result.label, training["protocol"], training["parameters"], tokens, round(training["seconds"])]
@@ -69,15 +115,17 @@ def _training_exhibits(results: Sequence[Result]) -> Iterator[Exhibit]:
             "Training loss" if name == "loss" else f"Validation: {name}",
             "Tokens read, millions",
             name.partition(" ")[0],
-            [Series(label, points) for label, points in curves[name].items()],
+            curves[name],
             fraction=name != "loss",
         )
         for name in sorted(curves, key=lambda name: name != "loss")
     ]
-    caption = "The loss is on the samples of the moment, so it rises when harder ones begin."
+    caption = (
+        "A line for each training. The loss is on the samples of the moment, so it rises with harder ones."
+    )
     yield Chart("training-curves", "Training", caption, panels)
     columns = ["Model", "Trained under", "Parameters", "Tokens", "Seconds"]
-    caption = "Seconds are the wall time of training, on the machine of each run."
+    caption = "Of one training, on average. Seconds are wall time, on the machine of each run."
     yield Table("training-cost", "The cost of training", caption, columns, rows)
 
 
@@ -96,60 +144,43 @@ def with_disclosures(results: Sequence[Result]) -> list[Result]:
     ]
 
 
-def headline_sections(divisions: Sequence[Division], trust: Mapping[str, str]) -> Iterator[Section]:
-    for label, division in zip(_labels(divisions), divisions, strict=True):
-        prefix = f"{label}-" if len(divisions) > 1 else ""
-        if tables := [_ranking_table(r, division, prefix, trust) for r in division.rankings]:
-            about = dict.fromkeys(h.about for r in division.rankings for h in r.figures if h.about)
-            yield Section(
-                f"Headline: {label}" if label else "Headline",
-                tables,
-                [" ".join(about), _HEADLINE_TIES],
-                deviations=_shared_deviations(division.results),
-            )
-
-
-def result_sections(divisions: Sequence[Division], trust: Mapping[str, str]) -> Iterator[Section]:
-    for i, (label, division) in enumerate(zip(_labels(divisions), divisions, strict=True)):
+def _headline_sections(divisions: Sequence[Division], trust: Mapping[str, str]) -> Iterator[Section]:
+    """For each protocol, its first track, and then the others folded."""
+    parts: dict[tuple[str, bool], list[tuple[Division, PageTable]]] = {}
+    for (protocol, label), division in zip(_labels(divisions), divisions, strict=True):
+        rankings = rankings_of(division, trust)
+        for ranking in rankings:
+            table = ranking_table(ranking, division, f"{label}-" if len(divisions) > 1 else "", trust)
+            parts.setdefault((protocol, ranking.track != rankings[0].track), []).append((division, table))
+    for (protocol, later), members in parts.items():
+        results = [result for own in divisions if any(own is d for d, _ in members) for result in own.results]
         yield Section(
-            f"Results: {label}" if label else "Results",
-            list(_MetricTables(division, f"{label}-" if len(divisions) > 1 else "", trust).tables()),
-            [TIES] if division.ranks else [],
-            None if i else _every_number(divisions),
-            _shared_deviations(division.results),
+            ": ".join(filter(None, ["Other tracks" if later else "Headline", protocol])),
+            [table for _, table in members],
+            [] if later else list(agreements(results, trust)),
+            _shared_deviations(results),
+            folded=later,
+            ranked=True,
         )
 
 
-def _labels(divisions: Sequence[Division]) -> Iterator[str]:
+def result_sections(divisions: Sequence[Division], trust: Mapping[str, str]) -> Iterator[Section]:
+    for (_, label), division in zip(_labels(divisions), divisions, strict=True):
+        yield Section(
+            f"Results: {label}" if label else "Results",
+            list(_MetricTables(division, f"{label}-" if len(divisions) > 1 else "", trust).tables()),
+            deviations=_shared_deviations(division.results),
+        )
+
+
+def _labels(divisions: Sequence[Division]) -> Iterator[tuple[str, str]]:
+    """What tells each one's protocol from the others, and that with what sets the division apart."""
     hashes = {division.protocol.sha256: division.protocol.id for division in divisions}
     for division in divisions:
         protocol = division.protocol
         namesakes = list(hashes.values()).count(protocol.id) > 1
         name = f"{protocol.id} {protocol.sha256[:8]}" if namesakes else protocol.id if len(hashes) > 1 else ""
-        yield ", ".join(filter(None, [name, division.label]))
-
-
-def _ranking_table(ranking: Ranking, division: Division, prefix: str, trust: Mapping[str, str]) -> PageTable:
-    rows: list[dict[str, Cell]] = [
-        {
-            "Entry" if trust else "Run": row.result.label,
-            "Place": row.place,
-            **{
-                figure.title: Score(own, row.ranks.get(figure.name))
-                if (own := row.headlines.get(figure.name))
-                else None
-                for figure in ranking.figures
-            },
-            "Trust": trust.get(row.result.label),
-            "Remark": row.placement.remark or None,
-        }
-        for row in ranking.rows
-    ]
-    columns = [column for column in rows[0] if any(row[column] is not None for row in rows)]
-    title = ", ".join(filter(None, [f"Track {ranking.track}", ranking.division]))
-    name = f"{prefix}headline-{ranking.track}-{ranking.division.replace(',', '')}"
-    caption = f"{division.protocol.id}: values with 95% intervals. Higher is better."
-    return PageTable(name, title, caption, columns, [[row[c] for c in columns] for row in rows], ["Place"])
+        yield name, ", ".join(filter(None, [name, division.label]))
 
 
 def audit_text(audit: AuditVerdict | None) -> str:
@@ -179,8 +210,15 @@ class _MetricTables:
     trust: Mapping[str, str] = field(default_factory=dict)  # By label. Only entries have it.
 
     @functools.cached_property
-    def impossible(self) -> set[str]:
-        return {result.label for result in self.division.results if impossible_scores(result)}
+    def facts(self) -> dict[str, dict[str, str | None]]:
+        """The columns that stand beside the names, by label."""
+        results = self.division.results
+        every = {
+            "Role": {result.label: role_of(result) or None for result in results},
+            "Trust": {result.label: self.trust.get(result.label) for result in results},
+            "Remark": {result.label: bar_of(result, results) or None for result in results},
+        }
+        return {column: own for column, own in every.items() if any(own.values())}
 
     @property
     def tasks(self) -> list[str]:
@@ -196,28 +234,38 @@ class _MetricTables:
         """As few tables as will hold every number, with the rivals of a number in its column."""
         results, tasks, metrics = self.division.results, self.tasks, self.metrics
         if len(results) == 1 and not self.trust:
-            rows = [[task, *(self._score(results[0], task, name) for name in metrics)] for task in tasks]
+            rows = [
+                [task, *(score_of(results[0], task, name, self.division) for name in metrics)]
+                for task in tasks
+            ]
             yield self._table("results", results[0].label, metrics, ["Task", *metrics], rows)
-        elif len(tasks) < len(metrics):
-            for task in tasks:
-                yield self._rivals(task, {name: (task, name) for name in metrics})
+            return
+        if len(tasks) < len(metrics):
+            layouts = {task: {name: (task, name) for name in metrics} for task in tasks}
         else:
-            for name in metrics:
-                yield self._rivals(name, {task: (task, name) for task in tasks})
+            layouts = {name: {task: (task, name) for task in tasks} for name in metrics}
+        # A published value is no rival of the others: bold type among them would seem to pass it over.
+        for suffix, published in (("", False), (f", {PUBLISHED}", True)):
+            own = [result for result in results if (self.trust.get(result.label) == PUBLISHED) == published]
+            tables = (self._rivals(title + suffix, own, keys) for title, keys in layouts.items())
+            yield from (table for table in tables if table)
 
-    def _rivals(self, title: str, keys: Mapping[str, tuple[str, str]]) -> PageTable:
-        results = [r for r in self.division.results if any(key in r.summary.by_key for key in keys.values())]
+    def _rivals(
+        self, title: str, results: Sequence[Result], keys: Mapping[str, tuple[str, str]]
+    ) -> PageTable | None:
+        results = [r for r in results if any(key in r.summary.by_key for key in keys.values())]
         keys = {column: key for column, key in keys.items() if any(key in r.summary.by_key for r in results)}
         rows = [
             [
-                f"{r.label} [{IMPOSSIBLE}]" if r.label in self.impossible else r.label,
-                *([self.trust[r.label]] if self.trust else []),
-                *(self._score(r, *k) for k in keys.values()),
+                r.label,
+                *(score_of(r, *key, self.division) for key in keys.values()),
+                *(f[r.label] for f in self.facts.values()),
             ]
             for r in results
         ]
-        columns = [*(["Entry", "Trust"] if self.trust else ["Run"]), *keys]
-        return self._table(title, title, list(dict.fromkeys(n for _, n in keys.values())), columns, rows)
+        columns = ["Entry" if self.trust else "Run", *keys, *self.facts]
+        metrics = list(dict.fromkeys(name for _, name in keys.values()))
+        return self._table(title, title, metrics, columns, rows) if rows else None
 
     def _table(
         self, name: str, title: str, metrics: list[str], columns: list[str], rows: Sequence[Sequence[Cell]]
@@ -234,43 +282,5 @@ class _MetricTables:
             caption, lowest_first = " ".join(others), lower
         where = ", ".join(filter(None, [protocol.id, self.division.label]))
         caption = f"{where}: values with 95% intervals. {caption}"
-        return PageTable(self.prefix + name, title, caption, columns, rows, lowest_first)
-
-    def _score(self, result: Result, task: str, name: str) -> Score | None:
-        metric = result.summary.by_key.get((task, name))
-        return Score(metric, self.division.ranks.get((result.label, (task, name)))) if metric else None
-
-
-def _every_number(divisions: Sequence[Division]) -> PageTable:
-    """One row for each value, for a user's own analysis."""
-    columns = [
-        "label",
-        "model",
-        "protocol",
-        "division",
-        "task",
-        "metric",
-        "value",
-        "low",
-        "high",
-        "method",
-        "n",
-    ]
-    rows: list[list[Cell]] = [
-        [
-            r.label,
-            r.summary.model.id,
-            r.protocol.id,
-            d.label,
-            m.task,
-            m.name,
-            m.value,
-            *m.interval,
-            m.method,
-            m.n,
-        ]
-        for d in divisions
-        for r in d.results
-        for m in r.summary.metrics
-    ]
-    return PageTable("every-number", "", "", columns, rows)
+        key = _TIES if any(isinstance(cell, Score) and cell.rank for row in rows for cell in row) else ""
+        return PageTable(self.prefix + name, title, caption, columns, rows, lowest_first, key=key)

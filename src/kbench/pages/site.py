@@ -3,34 +3,45 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
+from urllib.parse import quote
 
+from kbench.core.errors import counted
+from kbench.core.figures import Chart
+from kbench.core.summary import Result
 from kbench.leaderboard.check import Board, Inspection
 from kbench.leaderboard.entry import TABLES, Entry, complete_tracks
-from kbench.leaderboard.reproduce import MEANINGS, command_of, trust_of
-from kbench.models.options import format_value
-from kbench.pages.sections import (
-    Section,
-    audit_text,
-    figure_sections,
-    headline_sections,
-    result_sections,
-    with_disclosures,
-)
-from kbench.pages.tables import Cell, Code, Link, PageTable, as_markdown, markdown_text
+from kbench.leaderboard.reproduce import MEANINGS, trust_of
+from kbench.pages.entry import disclosures_of, entry_sections, sources_of, submitted
+from kbench.pages.glossary import Terms, role_of
+from kbench.pages.rankings import BEYOND, rankings_of
+from kbench.pages.sections import Section, audit_text, sections_of, words_of
+from kbench.pages.tables import Cell, Code, Link, PageTable, Score, joined, markdown_rows, markdown_text
+from kbench.pages.values import every_number
 
 TITLE = "kbench leaderboards"
 INTRO = (
-    "Every value has its 95% interval, and there is no composite score. Entries are ranked together only on "
-    "the same data and with the same disclosures."
+    "kbench measures memory and in-context recall: of sequence architectures, language models and text "
+    "embedders. Its protocols are frozen, every value has a 95% interval, and anyone can recompute an entry."
 )
+FEATURED = ("keyed-arch-v1", "keyed-v1")  # The first of these that exists gives the index its figure.
+_STEPS = {
+    "Install it, in a clone of the repository": 'pip install ".[train,hf]"',
+    "Run a built-in memory": "kbench run --protocol keyed-v1 --model window",
+    "Run your own": "kbench run --protocol keyed-v1 --model my.py:Memory --output runs/mine",
+    "Submit it, and open the pull request that this describes": "kbench submit runs/mine --name mine",
+    "Recompute every entry": "kbench leaderboard check",
+}
 _GENERATED = "<!-- Written by `kbench leaderboard build`. Do not edit. -->"
 
 
 def markdown_tables(reference: Path, inspection: Inspection) -> dict[Path, str]:
     """What each README.md must hold. One that rests on a faulty entry is left out."""
-    tables = {b.folder / TABLES: _markdown(b.protocol.id, _intro(b), _sections(b)) for b in inspection.boards}
+    tables = {
+        b.folder / TABLES: _markdown(b.protocol.id, [*_intro(b), *_credits(b)], _sections(b), _results(b))
+        for b in inspection.boards
+    }
     if not inspection.faults:
-        tables[reference / TABLES] = _markdown(TITLE, [INTRO], _index(inspection.boards, f"/{TABLES}"))
+        tables[reference / TABLES] = _markdown(TITLE, [INTRO], _index(inspection.boards, f"/{TABLES}"), [])
     return tables
 
 
@@ -45,90 +56,152 @@ def stale_tables(reference: Path, inspection: Inspection) -> Iterator[str]:
 
 
 def write_site(output: Path, boards: Sequence[Board]) -> Path:
-    from kbench.pages.html import write_html
+    from kbench.pages.html import Page, write_html
 
-    home = Link("All leaderboards", "index.html")
-    for board in boards:
-        # The oldest first, so that a new entry leaves the others their colours.
-        members = sorted(board.members, key=lambda member: (member.entry.submitted, member.entry.name))
-        labels = [result.label for result in with_disclosures([member.result for member in members])]
-        page = output / f"{board.protocol.id}.html"
-        write_html(page, board.protocol.id, _sections(board), _intro(board), home, labels)
-    write_html(output / home.href, TITLE, _index(boards, ".html"), [INTRO])
+    home, index = Link("kbench", "index.html"), _index(boards, ".html")
+    featured: list[Result] = []
+    for board in _in_order(boards):
+        name, results, sections, trust = board.protocol.id, _results(board), _sections(board), _trust(board)
+        views = {result.label: _view(board, result) for result in results}
+        page = Page(name, sections, results, _intro(board), _credits(board), [home], views)
+        data = every_number(board.divisions, trust)
+        # A gallery takes longer to draw than all else, and `kbench report` gives it.
+        page = replace(page, data=data, folder=f"reference/{name}", saved=(Chart, PageTable))
+        write_html(output / f"{name}.html", page)
+        nav = [Link(home.text, f"../{home.href}"), Link(name, f"../{name}.html")]
+        for member in board.members:
+            entry, own = member.entry, entry_sections(member, board, trust)
+            page = Page(entry.name, own, [member.result], [entry.notes], nav=nav, saved=())
+            write_html(output / name / f"{entry.name}.html", page)
+        charts = [block for block in sections[0].blocks if isinstance(block, Chart)]
+        if charts and not featured:
+            chart, featured = (
+                replace(charts[0], title=f"{name}: {charts[0].title.removeprefix(f'{name}: ')}"),
+                results,
+            )
+            index[0] = replace(index[0], blocks=[*index[0].blocks, chart])
+    # One result of every board, so that its terms are explained.
+    results = [*featured, *(board.members[0].result for board in boards)]
+    write_html(output / home.href, Page(TITLE, index, results, [INTRO], choice=False, saved=(Chart,)))
     return output / home.href
 
 
+def _in_order(boards: Sequence[Board]) -> list[Board]:
+    return sorted(boards, key=lambda board: (*FEATURED, board.protocol.id).index(board.protocol.id))
+
+
+def _results(board: Board) -> list[Result]:
+    """The oldest first, so that a new entry leaves the others their colours."""
+    return [m.result for m in sorted(board.members, key=lambda m: (m.entry.submitted, m.entry.name))]
+
+
+def _view(board: Board, result: Result) -> str:
+    return quote(f"{board.protocol.id}/{result.label}.html")
+
+
 def _intro(board: Board) -> list[str]:
-    document = board.protocol.document
-    paragraphs = [document.get("description"), document.get("credit"), f"SHA-256 {board.protocol.sha256}"]
-    return [paragraph for paragraph in paragraphs if paragraph]
+    return [*filter(None, [board.protocol.document.get("description")])]
+
+
+def _credits(board: Board) -> list[str]:
+    return [
+        *filter(None, [board.protocol.document.get("credit")]),
+        f"Protocol SHA-256 {board.protocol.sha256}",
+    ]
+
+
+def _trust(board: Board) -> dict[str, str]:
+    return {
+        entry.name: trust_of(entry, board.protocol)
+        + ", audit FAILED" * bool(entry.audit and not entry.audit.passed)
+        for entry in (member.entry for member in board.members)
+    }
 
 
 def _sections(board: Board) -> list[Section]:
-    trust = {member.entry.name: trust_of(member.entry, board.protocol) for member in board.members}
-    meanings = [
-        f"{level.capitalize()}: {text}" for level, text in MEANINGS.items() if level in trust.values()
-    ]
-    failed = [m.entry.name for m in board.members if m.entry.audit and not m.entry.audit.passed]
-    shown = {
-        name: f"{level}, audit FAILED" if name in failed else str(level) for name, level in trust.items()
-    }
     rows = [_entry_row(member.entry, board) for member in board.members]
     columns = ["Entry", "Model", "Trust", "Audit", "Tracks", "Submitted", "Notes", "Command or source"]
-    headlines = list(headline_sections(board.divisions, shown))
-    figures = list(figure_sections(with_disclosures([member.result for member in board.members])))
-    results = list(result_sections(board.divisions, shown))
-    return [
-        *(headlines + figures + results if headlines else results + figures),
-        Section("Entries", [PageTable("entries", "", "", columns, rows, prose=True)], meanings),
-    ]
+    entries = PageTable("entries", "Where each entry came from", "", columns, rows, prose=True)
+    return [*sections_of(board.divisions, _trust(board)), Section("Entries", [entries], folded=True)]
 
 
 def _entry_row(entry: Entry, board: Board) -> list[Cell]:
-    summary, citation = entry.summary, entry.citation or {}
-    source: Cell
-    if "url" in citation:
-        source = Link(citation["text"], citation["url"])
-    elif citation:
-        source = citation["text"]
-    elif summary.model.kind == "live":
-        source = "An object passed to kbench.run, from Python."
-    else:
-        source = Code(command_of(summary, board.protocol))
-    # A submitter's own disclosure must not pass for the suite's.
-    facts = {**entry.disclosures, **summary.model.disclosures}
-    disclosed = ", ".join(f"{key}={format_value(value)}" for key, value in facts.items())
     return [
         entry.name,
-        summary.model.id,
+        entry.summary.model.id,
         str(trust_of(entry, board.protocol)),
         audit_text(entry.audit),
-        ", ".join(complete_tracks(board.protocol, summary.tasks)),
-        entry.submitted[:10] + (f" by {entry.who}" if entry.who else ""),
-        "\n".join(filter(None, [entry.notes, disclosed])) or None,
-        source,
+        ", ".join(complete_tracks(board.protocol, entry.summary.tasks)),
+        submitted(entry),
+        "\n".join(filter(None, [entry.notes, disclosures_of(entry)])) or None,
+        sources_of(entry, board.protocol)[0][1],
     ]
 
 
 def _index(boards: Sequence[Board], suffix: str) -> list[Section]:
-    rows: list[list[Cell]] = [
-        [Link(b.protocol.id, b.protocol.id + suffix), len(b.members), b.protocol.document.get("description")]
-        for b in boards
+    links = [(Link(board.protocol.id, board.protocol.id + suffix), board) for board in _in_order(boards)]
+    rows = [
+        [
+            replace(link, note=counted(len(board.members), "entry", "entries")),
+            *_leader(board, suffix == ".html"),
+        ]
+        for link, board in links
     ]
-    levels = [[str(level), meaning] for level, meaning in MEANINGS.items()]
-    protocols = PageTable("protocols", "", "", ["Protocol", "Entries", "What it measures"], rows, prose=True)
-    trust = replace(protocols, name="trust", columns=["Level", "Meaning"], rows=levels)
-    return [Section("Protocols", [protocols]), Section("How far an entry can be trusted", [trust])]
+    caption = "The best entry that is not a ceiling, in the board's largest division, with its 95% interval."
+    leaders = PageTable("", "", caption, ["Leaderboard", "Leader", "Ranked by", "Value"], rows, key=BEYOND)
+    facts: dict[str, list[tuple[Cell, Cell]]] = {
+        "What each board measures": [(link, b.protocol.document.get("description")) for link, b in links],
+        "Run it, and add your result": [(step, Code(command)) for step, command in _STEPS.items()],
+        "How far an entry can be trusted": [(str(level), meaning) for level, meaning in MEANINGS.items()],
+    }
+    return [
+        Section("Leaders", [leaders], ranked=True),
+        *(Section(name, [PageTable("", "", "", ["", ""], own, prose=True)]) for name, own in facts.items()),
+    ]
 
 
-def _markdown(title: str, intro: Sequence[str], sections: Sequence[Section]) -> str:
+def _leader(board: Board, linked: bool) -> list[Cell]:
+    """Its name, the figure that it leads by, and its value."""
+    fields = [
+        (division, ranking, [row for row in ranking.rows if row.place and role_of(row.result) != "ceiling"])
+        for division in board.divisions
+        if (rankings := rankings_of(division, _trust(board)))
+        for ranking in rankings
+        if ranking.track == rankings[0].track
+    ]
+    if not any(rows for _, _, rows in fields):
+        return ["none ranked", None, None]
+    division, ranking, (best, *rest) = max(fields, key=lambda field: len(field[2]))
+    figure = next(headline for headline in best.headlines.values() if headline.ranks)
+    rivals = best.ranks[figure.name].tied_with if figure.name in best.ranks else ()
+    tied = sum(row.result.label in rivals for row in rest)
+    facts = [role_of(best.result), f"tied with {counted(tied, 'other')}" * bool(tied)]
+    href = _view(board, best.result) if linked else quote(f"{board.protocol.id}/{best.result.label}")
+    where = ", ".join(filter(None, [figure.title, division.label, ranking.division]))
+    return [
+        Link(best.result.label, href, ", ".join(filter(None, facts))),
+        where,
+        Score(replace(figure, replicates=())),
+    ]
+
+
+def _markdown(
+    title: str, intro: Sequence[str], sections: Sequence[Section], results: Sequence[Result]
+) -> str:
     parts = [_GENERATED, f"# {markdown_text(title)}", *map(markdown_text, intro)]
+    words: list[str] = []
     for section in sections:
         if not (tables := [block for block in section.blocks if isinstance(block, PageTable)]):
             continue
-        heading = "Analyses" if section.heading == "Figures" else section.heading
-        parts += [f"## {markdown_text(heading)}", *map(markdown_text, section.notes)]
+        parts += [f"## {markdown_text(section.heading)}", *map(markdown_text, section.notes)]
         for table in tables:
             parts += [table.title and f"### {markdown_text(table.title)}", markdown_text(table.caption)]
-            parts.append(as_markdown(table).rstrip())
+            parts.append(joined(markdown_rows(table)).rstrip())
+            words += words_of(table)
+        parts.append(markdown_text(section.key))
+    if results and (terms := Terms.of(results).within(words)):
+        parts += [
+            "## Terms",
+            "\n".join(f"- {markdown_text(f'{term}: {text}')}" for term, text in terms.items()),
+        ]
     return "\n\n".join(filter(None, parts)) + "\n"

@@ -3,18 +3,15 @@
 import csv
 import io
 import re
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+import textwrap
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 
 from kbench.core.figures import Table
 from kbench.core.headline import Headline
 from kbench.core.summary import Metric
 from kbench.leaderboard.standings import Rank
 
-TIES = (
-    "Results that share a letter in a column are tied: their paired difference does not exclude zero. "
-    "Bold marks those that no other beats. Results without outcomes are not ranked."
-)
 _LATEX = {
     **{sign: f"\\{sign}" for sign in "#$%&_{}"},
     **{sign: f"{{{sign}}}" for sign in "[]*"},  # After \\ these would be read as its arguments.
@@ -31,25 +28,32 @@ _LATEX = {
     "≤": r"$\leq$",
     "≈": r"$\approx$",
 }
-_LATEX_LINE = 98  # Characters of \small type across a page.
+_LATEX_LINE = 84  # Characters of \footnotesize type across 5.5 inches.
 _LATEX_PARAGRAPH = 26
-_LATEX_ROWS = 22
+_LATEX_LINES = 46  # Down a page, under a caption.
 
 
 @dataclass(frozen=True)
 class Score:
     metric: Metric | Headline
     rank: Rank | None = None
+    better: str | None = None  # Of a difference: the side that it favours, or "" if neither.
 
     @property
     def value(self) -> str:
-        return self.metric.text if isinstance(self.metric, Headline) else f"{self.metric.value:.4f}"
+        return self.metric.text if isinstance(self.metric, Headline) else self._number(self.metric.value)
 
     @property
     def interval(self) -> str:
         if isinstance(self.metric, Headline):
             return self.metric.interval_text
-        return "[{:.4f}, {:.4f}]".format(*self.metric.interval)
+        return "[{}, {}]".format(*map(self._number, self.metric.interval))
+
+    @property
+    def seeds(self) -> str:
+        """The value of each replicate of a group's headline. Facts, which have no interval, need none."""
+        each = self.metric.replicates if isinstance(self.metric, Headline) and self.metric.interval else ()
+        return f"seeds: {'; '.join(own.text for own in each)}" if each else ""
 
     @property
     def number(self) -> float:
@@ -61,17 +65,21 @@ class Score:
 
     @property
     def groups(self) -> str:
-        return ",".join(self.rank.groups) if self.rank else ""
+        return ",".join(self.rank.groups) if self.rank else self.better or ""
 
     @property
     def leads(self) -> bool:
-        return bool(self.rank and self.rank.leads)
+        return bool(self.better or (self.rank and self.rank.leads))
+
+    def _number(self, value: float) -> str:
+        return f"{value:.4f}" if self.better is None else f"{value:+.4f}"
 
 
 @dataclass(frozen=True)
 class Link:
     text: str
     href: str
+    note: str = ""
 
 
 @dataclass(frozen=True)
@@ -80,6 +88,7 @@ class Code:
 
 
 Cell = str | int | float | Score | Link | Code | None
+Lines = Iterator[tuple[int | None, str]]  # A file's text in pieces, each with the row that it holds, if any.
 
 
 @dataclass(frozen=True)
@@ -92,6 +101,8 @@ class PageTable:
     lowest_first: Sequence[str] = ()  # Columns of numbers in which less is better.
     prose: bool = False  # Long text, which a narrow screen shows row by row.
     deviations: Sequence[str] = ()  # Of all its numbers. Every format names them.
+    key: str = ""  # What its letters and bold type mean.
+    terms: Mapping[str, str] = field(default_factory=dict)  # What its words mean.
 
     @classmethod
     def of(cls, table: Table) -> "PageTable":
@@ -121,25 +132,28 @@ def number_of(cell: Cell) -> float | None:
     return cell.number if isinstance(cell, Score) else cell if isinstance(cell, int | float) else None
 
 
-def as_csv(table: PageTable) -> str:
+def csv_lines(table: PageTable) -> Lines:
     """Full precision, with columns of their own for an interval's ends and the letters of ties."""
-    parts = [_csv_parts([row[i] for row in table.rows]) for i in range(len(table.columns))]
+
+    def line(cells: Sequence[object]) -> str:
+        out = io.StringIO()
+        csv.writer(out, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n").writerow(cells)
+        return out.getvalue()
+
+    rows = [[_csv_values(cell) for cell in row] for row in table.rows]
+    # Each column's place, with what follows its name in each of its CSV columns.
+    parts = [
+        (i, end)
+        for i in range(len(table.columns))
+        for end in dict.fromkeys(["", *(end for row in rows for end in row[i])])
+    ]
     deviations = [", ".join(table.deviations)] if table.deviations else []
-    out = io.StringIO()
-    writer = csv.writer(out, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n")
-    head = [_inert(column + end) for column, ends in zip(table.columns, parts, strict=True) for end in ends]
-    writer.writerow(head + ["deviations"] * len(deviations))
-    for row in table.rows:
-        values = (
-            _csv_values(cell).get(end, "") for cell, ends in zip(row, parts, strict=True) for end in ends
-        )
-        writer.writerow([*values, *deviations])
-    return out.getvalue()
-
-
-def _csv_parts(cells: Sequence[Cell]) -> list[str]:
-    """What follows a column's name in the names of its CSV columns."""
-    return list(dict.fromkeys(["", *(end for cell in cells for end in _csv_values(cell))]))
+    yield (
+        None,
+        line([*(_inert(table.columns[i] + end) for i, end in parts), *["deviations"] * len(deviations)]),
+    )
+    for number, row in enumerate(rows):
+        yield number, line([*(row[i].get(end, "") for i, end in parts), *deviations])
 
 
 def _csv_values(cell: Cell) -> dict[str, str | float]:
@@ -149,9 +163,19 @@ def _csv_values(cell: Cell) -> dict[str, str | float]:
         }
     values: dict[str, str | float] = {"": cell.metric.value}
     if ends := cell.metric.interval:
-        values |= {" low": ends[0], " high": ends[1], " ties": cell.groups}
+        values |= {
+            " low": ends[0],
+            " high": ends[1],
+            " ties" if cell.better is None else " better": cell.groups,
+        }
     if isinstance(cell.metric, Headline) and cell.metric.grid:
         values[" censored"] = cell.metric.censored or ""
+    if isinstance(cell.metric, Metric):
+        values |= {f" replicate {i}": value for i, value in enumerate(cell.metric.point(0).values, 1)}
+    elif cell.seeds:
+        for i, own in enumerate(cell.metric.replicates, 1):
+            values[f" replicate {i}"] = own.value
+            values |= {f" replicate {i} censored": own.censored or ""} if own.grid else {}
     return values
 
 
@@ -176,23 +200,34 @@ def markdown_text(text: str) -> str:
     return re.sub(r"^(\d+)([.)](?: |$))", r"\1\\\2", escaped)  # It would start a list.
 
 
-def as_markdown(table: PageTable) -> str:
-    rule = ["---:" if _numeric(table, i) else "---" for i in range(len(table.columns))]
-    rows = [list(map(markdown_text, table.columns)), rule, *(map(_markdown_cell, row) for row in table.rows)]
-    note = f"\n{markdown_text(deviation_note(table.deviations))}\n" if table.deviations else ""
-    return "".join(f"| {' | '.join(row)} |\n" for row in rows) + note
+def markdown_lines(table: PageTable) -> Lines:
+    """The table, and under it all that is needed to read it."""
+    yield from markdown_rows(table)
+    terms = (f"{term}: {meaning}" for term, meaning in table.terms.items())
+    yield None, "".join(f"\n{markdown_text(text)}\n" for text in (_caption(table), *terms))
+
+
+def markdown_rows(table: PageTable) -> Lines:
+    rule = ["---:" if numeric(table, i) else "---" for i in range(len(table.columns))]
+    yield None, f"| {' | '.join(map(markdown_text, table.columns))} |\n| {' | '.join(rule)} |\n"
+    for number, row in enumerate(table.rows):
+        yield number, f"| {' | '.join(map(_markdown_cell, row))} |\n"
+
+
+def _caption(table: PageTable) -> str:
+    parts = f"{table.title or table.name}.", table.caption, deviation_note(table.deviations), table.key
+    return " ".join(filter(None, parts))
 
 
 def _markdown_cell(cell: Cell) -> str:
     if isinstance(cell, Score):
         value = f"**{cell.value}**" if cell.leads else cell.value
-        return (
-            f"{value}{f'<sup>{cell.groups}</sup>' if cell.groups else ''} {cell.interval}".rstrip().replace(
-                "< ", "\\< "
-            )
-        )
+        value += f"<sup>{cell.groups}</sup>" if cell.groups else ""
+        return " ".join(filter(None, [value, cell.interval, cell.seeds])).replace("< ", "\\< ")
     if isinstance(cell, Link):
-        return f"[{markdown_text(cell.text)}]({cell.href})"
+        return f"[{markdown_text(cell.text)}]({cell.href})" + (
+            f" ({markdown_text(cell.note)})" if cell.note else ""
+        )
     if isinstance(cell, Code) and not re.search(r"[`|\n\r]", cell.text):
         return f"`{clean(cell.text)}`"
     return markdown_text(text_of(cell))
@@ -203,40 +238,57 @@ def latex_text(text: str) -> str:
     return re.sub(r"-(?=-)", "-{}", escaped)
 
 
-def as_latex(table: PageTable) -> str:
-    """Floats that each fit a page. A wide table is cut into several, which each name the rows."""
+def latex_lines(table: PageTable) -> Lines:
+    """One caption and one label. Columns that do not fit go into further blocks, which each name the rows.
+
+    A float cannot be longer than a page, so such a table stands in the text.
+    """
     widths = [
-        max(
-            [
-                len(clean(column)),
-                *(14 if isinstance(row[i], Score) else len(_with_address(row[i])) for row in table.rows),
-            ]
-        )
+        max([*map(len, clean(column).split()), *(_latex_width(row[i]) for row in table.rows), 1])
         for i, column in enumerate(table.columns)
     ]
-    ranked = any(
-        isinstance(c, Score) and c.rank and isinstance(c.metric, Metric) for row in table.rows for c in row
-    )
-    note = deviation_note(table.deviations)
-    caption = " ".join(
-        filter(None, [table.title and f"{table.title}.", table.caption, note, TIES if ranked else ""])
-    )
-    lines = [r"% Needs \usepackage{booktabs}."]
-    for shown in _column_blocks(table, [min(width, _LATEX_PARAGRAPH) + 2 for width in widths]):
-        wrapped = r"p{4cm}"
-        kinds = (
-            "r" if _numeric(table, i) else wrapped if widths[i] > _LATEX_PARAGRAPH else "l" for i in shown
-        )
-        head = [rf"\begin{{tabular}}{{{''.join(kinds)}}}", r"\toprule"]
-        head += [" & ".join(latex_text(table.columns[i]) for i in shown) + r" \\", r"\midrule"]
-        for start in range(0, max(len(table.rows), 1), _LATEX_ROWS):
-            rows = table.rows[start : start + _LATEX_ROWS]
-            lines += [r"\begin{table}[htbp]", r"\centering\small\setlength{\tabcolsep}{4pt}"]
-            lines += [rf"\caption{{{latex_text(caption)}}}", *head]
-            lines += [" & ".join(_latex_cell(row[i]) for i in shown) + r" \\" for row in rows]
-            lines += [r"\bottomrule", r"\end{tabular}", r"\end{table}"]
-            caption = f"{table.title}, continued. {note}".rstrip()
-    return "\n".join(lines) + "\n"
+    blocks = list(_column_blocks(table, [min(width, _LATEX_PARAGRAPH) + 2 for width in widths]))
+    tallest = max((_latex_height(cell) for row in table.rows for cell in row), default=1)
+    floats = len(blocks) * (tallest * len(table.rows) + 3) <= _LATEX_LINES
+    yield None, "% Needs \\usepackage{booktabs}.\n"
+    opening = r"\begin{center}\expandafter\def\csname @captype\endcsname{table}"
+    yield None, (r"\begin{table}[htbp]\centering" if floats else opening) + "\n"
+    label = re.sub(r"[^A-Za-z0-9]+", "-", table.name).strip("-")
+    yield None, f"\\caption{{{latex_text(_caption(table))}}}\\label{{tab:{label}}}\\nopagebreak\n"
+    yield None, "\\footnotesize\\setlength{\\tabcolsep}{3pt}\n"
+    most = max(1, (_LATEX_LINES - 3) // tallest)
+    for shown in blocks:
+        kinds = ("r" if numeric(table, i) else "l" for i in shown)
+        head = " & ".join(_latex_heading(table.columns[i], widths[i], numeric(table, i)) for i in shown)
+        head = f"\\smallskip\\begin{{tabular}}{{{''.join(kinds)}}}\n\\toprule\n{head} \\\\\n\\midrule\n"
+        for start in range(0, max(len(table.rows), 1), most):
+            yield None, head
+            for number, row in enumerate(table.rows[start : start + most], start):
+                yield number, " & ".join(_latex_cell(row[i]) for i in shown) + " \\\\\n"
+            yield None, "\\bottomrule\n\\end{tabular}\\par\n"
+    yield None, "\\end{table}\n" if floats else "\\end{center}\n"
+
+
+def _latex_width(cell: Cell) -> int:
+    if isinstance(cell, Score):
+        return max(len(cell.value) + len(cell.groups), round(0.8 * max(len(cell.interval), len(cell.seeds))))
+    return len(_with_address(cell))
+
+
+def _latex_height(cell: Cell) -> int:
+    if isinstance(cell, Score):
+        return 1 + bool(cell.interval) + bool(cell.seeds)
+    return 1 + (_latex_width(cell) - 1) // _LATEX_PARAGRAPH if cell else 1
+
+
+def _latex_heading(text: str, width: int, right: bool) -> str:
+    lines = textwrap.wrap(clean(text), min(width, _LATEX_PARAGRAPH), break_long_words=False)
+    return _stacked([*map(latex_text, lines)], "b", "r" if right else "l")
+
+
+def _stacked(lines: Sequence[str], base: str, side: str) -> str:
+    body = r"\\[-1pt]".join(lines)
+    return rf"\begin{{tabular}}[{base}]{{@{{}}{side}@{{}}}}{body}\end{{tabular}}" if lines[1:] else body
 
 
 def _column_blocks(table: PageTable, widths: Sequence[int]) -> Iterator[list[int]]:
@@ -253,14 +305,30 @@ def _column_blocks(table: PageTable, widths: Sequence[int]) -> Iterator[list[int
 
 def _latex_cell(cell: Cell) -> str:
     if not isinstance(cell, Score):
-        return latex_text(_with_address(cell))
+        if len(text := _with_address(cell)) <= _LATEX_PARAGRAPH:
+            return latex_text(text)
+        words = (re.findall(r"[^/]{1,22}/?|/", word) for word in text.split())  # A path may break too.
+        text = " ".join(r"\allowbreak{}".join(map(latex_text, pieces)) for pieces in words)
+        return rf"\parbox[t]{{4.2cm}}{{\raggedright {text}\strut}}"
     value = rf"\textbf{{{latex_text(cell.value)}}}" if cell.leads else latex_text(cell.value)
-    interval = cell.interval.replace("<", _LATEX["<"]).replace("≥", _LATEX["≥"])
     letters = rf"\textsuperscript{{{cell.groups}}}" if cell.groups else ""
-    lines = rf"{value}{letters}\\[-2pt]{{\scriptsize{interval}}}"
-    return r"\begin{tabular}[t]{@{}r@{}}" + lines + r"\end{tabular}"
+    small = (
+        re.sub("[<≥]", lambda sign: _LATEX[sign[0]], text) for text in (cell.interval, cell.seeds) if text
+    )
+    return _stacked([value + letters, *(rf"{{\scriptsize {text}}}" for text in small)], "t", "r")
 
 
-def _numeric(table: PageTable, column: int) -> bool:
+def numeric(table: PageTable, column: int) -> bool:
     cells = [row[column] for row in table.rows if row[column] is not None]
     return bool(cells) and all(number_of(cell) is not None for cell in cells)
+
+
+FORMATS: dict[str, Callable[[PageTable], Lines]] = {
+    "csv": csv_lines,
+    "md": markdown_lines,
+    "tex": latex_lines,
+}
+
+
+def joined(lines: Iterable[tuple[int | None, str]]) -> str:
+    return "".join(text for _, text in lines)

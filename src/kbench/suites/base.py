@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     import numpy as np
     import pyarrow as pa
 
-    from kbench.core.figures import Exhibit
+    from kbench.core.figures import Exhibit, Glossary
     from kbench.core.summary import Result
     from kbench.models.weights import Curves, Weights
 
@@ -63,6 +63,7 @@ class Suite(ProtocolRules, ModelRules):
     seed_changes_items = (
         True  # False where it only changes what comes with them, such as a prompt's examples.
     )
+    glossary: Glossary | None = None  # Explains its terms on a page.
 
     @abstractmethod
     def plan(self, job: Job) -> Plan:

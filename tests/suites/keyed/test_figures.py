@@ -3,9 +3,12 @@ from dataclasses import replace
 import pytest
 
 import kbench
-from kbench.core.figures import Point
+from kbench.core.figures import Chart, Mark, Point
 from kbench.core.protocol import load_protocol
 from kbench.core.summary import Result, parse_summary
+from kbench.leaderboard.entry import read_entry
+from kbench.runs.groups import grouped
+from kbench.suites.base import headlines_of
 from kbench.suites.keyed.figures import bracket, exhibits
 
 
@@ -27,10 +30,11 @@ def by_name(results):
 
 def test_every_panel_has_chance_and_every_point_an_interval(results):
     *charts, _, _ = got = list(exhibits(results))
-    names = "capacity-against-bits over-n over-l edits-and-other-keys by-num-changed by-age "
+    names = "over-n capacity-against-bits recall-beside-recognition over-l capacity-against-bits-l "
+    names += "recall-beside-recognition-l edits-and-other-keys by-num-changed by-age "
     names += "against-state-bits capacity state-bits"
     assert [exhibit.name for exhibit in got] == names.split()
-    for panel in (panel for chart in charts[1:] for panel in chart.panels):
+    for panel in (panel for chart in charts for panel in chart.panels if panel.fraction):
         assert "chance" in panel.levels or panel.y_label == "recall_exact"
         assert all(p.interval[0] <= p.value <= p.interval[1] for s in panel.series for p in s.points)
 
@@ -44,8 +48,8 @@ def test_curves_are_the_summaries_own_numbers(results):
 
 def test_a_size_is_checked_only_after_an_audit(results):
     got = by_name(results)
-    dots = [(s.label, s.variant, s.points[0].x) for s in got["against-state-bits"].panels[0].series]
-    assert dots == [("window", "size unchecked", 480), ("checksum", "size checked", 240)]
+    dots = [(s.label, s.points[0].marks, s.points[0].x) for s in got["against-state-bits"].panels[0].series]
+    assert dots == [("window", [Mark("hollow", "size unchecked")], 480), ("checksum", [], 240)]
     assert got["state-bits"].rows[1:] == [
         ["checksum", 240, 960, "checked"],
         ["constant", 0, 0, "unchecked"],
@@ -101,3 +105,39 @@ def test_the_ceiling_lies_above_every_recall_curve_and_capacity(results):
     recall = shown["capacity-against-bits"].panels[0]
     [point], [ceiling] = recall.series[0].points, recall.limits
     assert point.x == 480 and point.value < max(top.value for top in ceiling.points if top.x <= 480)
+
+
+@pytest.fixture(scope="module")
+def entries(root):
+    def entry(name):
+        folder = root / "reference/keyed-v1" / name
+        return Result(name, load_protocol("keyed-v1"), read_entry(folder).summary, True)
+
+    return entry
+
+
+def test_a_line_joins_the_sizes_of_one_model_and_a_growing_state_is_marked(entries):
+    names = "retrieval retrieval-recall retrieval-16384 retrieval-recall-16384 exact hebbian"
+    [first, *_] = exhibits([entries(name) for name in names.split()])
+    lines = {series.label: series.points for series in first.panels[0].series}
+    assert {label: [(point.x, point.result) for point in points] for label, points in lines.items()} == {
+        "retrieval": [(4096, "retrieval"), (16384, "retrieval-16384")],
+        "retrieval, keep=recall": [(4096, "retrieval-recall"), (16384, "retrieval-recall-16384")],
+        "exact": [(44032, "exact")],
+        "hebbian": [(16384, "hebbian")],
+    }
+    assert [mark.shape for mark in lines["exact"][0].marks] == ["up", "right"]
+    assert not lines["hebbian"][0].marks
+
+
+def test_every_point_of_a_group_has_its_seeds_and_its_capacity_is_its_headline(entries):
+    group = grouped("group", [entries("hebbian"), entries("delta")])  # Of one size.
+    shown = by_name([group, entries("window")])
+    charts = [chart for chart in shown.values() if isinstance(chart, Chart)]
+    series = [series for chart in charts for panel in chart.panels for series in panel.series]
+    own = [point for s in series for point in s.points if (point.result or s.label) == "group"]
+    assert len(own) > 100 and {len(point.values) for point in own} == {2}
+    headline = headlines_of(group)[0]
+    for name in ("capacity-against-bits", "recall-beside-recognition"):
+        [point] = (p for s in shown[name].panels[0].series[:1] for p in s.points if p.result == "group")
+        assert (point.value, point.values) == (headline.value, [seed.value for seed in headline.replicates])

@@ -148,13 +148,13 @@ def test_progress_is_scored_as_it_is_reported_and_plotted(cli):
     summary = run(Late, output="run")
     log = pq.read_table("run/tables/flip/progress.parquet").to_pydict()
     assert (log["step"], log["loss"], log["test_pixel_acc"]) == ([10, 20], [None, 0.25], [0.5175, 1])
-    charts = {found.title: found for found in exhibits(summary) if isinstance(found, Chart)}
-    series = charts["minireason-v1: pair_acc during training"].panels[0].series
-    assert {s.variant: [point.value for point in s.points] for s in series} == {
-        "train": [0, 1],
-        "test": [0, 1],
+    _, chart = (found for found in exhibits(summary) if isinstance(found, Chart))
+    panels = {panel.y_label: panel.series for panel in chart.panels}
+    assert {(s.label, s.variant): [point.value for point in s.points] for s in panels["pair_acc"]} == {
+        ("flip", "train"): [0, 1],
+        ("flip", "test"): [0, 1],
     }
-    assert "minireason-v1: loss during training" in charts
+    assert "loss" in panels
     cli("verify", "run")
 
 

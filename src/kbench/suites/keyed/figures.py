@@ -1,16 +1,17 @@
 """The keyed suite's figures and tables."""
 
-import math
+import itertools
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from itertools import pairwise
 from typing import Any
 
 from kbench.core.documents import FRACTION, INTERVAL, between, check_schema
-from kbench.core.figures import Chart, Exhibit, Panel, Point, Series, Table
-from kbench.core.headline import crossing
+from kbench.core.figures import Chart, Exhibit, Mark, Panel, Point, Series, Table
+from kbench.core.headline import combined, crossing
+from kbench.core.replicates import Spread
 from kbench.core.summary import Result
+from kbench.models.options import format_value
 from kbench.suites.keyed import limits
 from kbench.suites.keyed.capacity import (
     CAPACITIES,
@@ -18,7 +19,6 @@ from kbench.suites.keyed.capacity import (
     Sweep,
     budget_of,
     capacity,
-    division_name,
     largest_state,
     sweeps,
     tasks_of,
@@ -27,8 +27,10 @@ from kbench.suites.keyed.capacity import (
 from kbench.suites.keyed.protocol import NEGATIVES, Shape
 
 MAX_SWEEPS_DRAWN = 12
-MAX_CURVES = 12  # With more results, each budget gets a figure of its own.
+FEW = 3  # With no more results than these, their curves say more than their capacities, and come first.
 CLOSE_UPS = (16, 64, 256)  # The breakdowns show the tasks whose N is nearest to these.
+_UNCHECKED = Mark("hollow", "size unchecked")
+_BEYOND = {"above": Mark("up", "at least this"), "below": Mark("down", "less than this")}
 _AXES = {"N": "Pairs stored, N", "L": "Sequence length, L"}
 _ONE_OF_NINE = {"chance": 1 / (1 + NEGATIVES)}
 _ONE_OF_TWO = {"chance": 0.5}
@@ -46,10 +48,6 @@ _BINS = {
     "maxItems": 100,
     "items": {"type": "object", "properties": _BIN, "required": [*_BIN]},
 }
-_DETAILS = {
-    "pairwise_edit_by_num_changed": _BINS,
-    "acc9_by_age": _BINS,
-}
 
 
 def exhibits(results: Sequence[Result]) -> Iterator[Exhibit]:
@@ -57,8 +55,13 @@ def exhibits(results: Sequence[Result]) -> Iterator[Exhibit]:
         return
     drawn = every[:MAX_SWEEPS_DRAWN]
     shapes = list(dict.fromkeys(every[0].nearest(n_items) for n_items in CLOSE_UPS))
-    charts = [_against_bits(results)]
-    charts += [chart for i, sweep in enumerate(drawn) for chart in _decays(results, sweep, i, drawn)]
+    charts = []
+    for i, sweep in enumerate(drawn):
+        earlier = sum(other.axis == sweep.axis for other in drawn[:i])
+        suffix = sweep.axis.lower() + (f"-{earlier + 1}" if earlier else "")
+        own = [_against_bits(results, sweep, f"-{suffix}" * bool(i)), _decay(results, sweep, suffix)]
+        charts += own if len(results) > FEW else own[::-1]
+        charts += [_side_by_side(results, sweep, f"-{suffix}" * bool(i))] if len(results) > 1 else []
     charts += [
         _kinds(results, drawn),
         _changed(results, shapes),
@@ -73,44 +76,104 @@ def exhibits(results: Sequence[Result]) -> Iterator[Exhibit]:
     yield _sizes(results, shapes)
 
 
-def _against_bits(results: Sequence[Result]) -> Chart:
-    members: dict[Sweep, list[tuple[Result, int]]] = defaultdict(list)
-    for result in sorted(results, key=lambda result: not result.state_checked):
-        for sweep in dict.fromkeys(tracks_of(result).values()):
-            if bits := largest_state(result, sweep):
-                members[sweep].append((result, bits))
+def _against_bits(results: Sequence[Result], sweep: Sweep, suffix: str) -> Chart:
+    sizes = {result.label: bits for result in results if (bits := largest_state(result, sweep))}
+    families = _families([result for result in results if result.label in sizes], sizes)
     panels = []
-    for sweep, sized in list(members.items())[:MAX_SWEEPS_DRAWN]:
-        for metric, (_, title) in CAPACITIES.items():
-            series = []
-            for result, bits in sized:
-                if (own := capacity(result, "", sweep, metric)) and own.censored != "below":
-                    assert own.interval and own.grid
-                    ends = max(own.interval[0], own.grid[0]), min(own.interval[1], own.grid[1])
-                    variant = f"size {_trust(result)}" + (", never drops" if own.censored else "")
-                    series.append(Series(result.label, [Point(bits, own.value, ends)], variant))
-            series.sort(key=lambda one: one.variant)
-            sizes = [int(one.points[0].x) for one in series]
-            limit = _capacity_ceiling(sweep, sizes) if sizes and metric == "recall_exact" else []
-            heading, axis = f"{title}, {sweep.fixed}", _AXES[sweep.axis]
-            panels.append(
-                Panel(heading, "State, bits", axis, series, "dots", True, False, limits=limit, log_y=True)
-            )
+    for metric, (_, title) in CAPACITIES.items():
+        series = []
+        for name, members in families:
+            points = [
+                replace(point, marks=(*point.marks, *_trust(result), *_growth(result, sweep)))
+                for result in members
+                if (point := _capacity(result, sweep, metric, sizes[result.label]))
+            ]
+            series += [Series(name, points, like=members[0].label)] if points else []
+        drawn = [int(point.x) for own in series for point in own.points]
+        limit = _capacity_ceiling(sweep, drawn) if series and metric == "recall_exact" else []
+        heading, axis = f"{title}, {sweep.fixed}", _AXES[sweep.axis]
+        panels.append(
+            Panel(heading, "State, bits", axis, series, "joined", True, False, limits=limit, log_y=True)
+        )
     caption = (
-        "Capacity against the largest state on the track. No memory can lie above the ceiling, and none "
-        "can show more than the track's last point. Capacities below its first point, and states of no bits "
-        "or of unknown size, are left out. Bars are 95% intervals."
+        "A line joins the sizes of one model, each at its largest state on the track. States of no bits or "
+        "of unknown size are left out, and points that would hide each other are set a little apart. "
+        "Bars are 95% intervals."
     )
-    return Chart("capacity-against-bits", "Capacity against state size", caption, panels)
+    title = f"Capacity in {sweep.axis} against state size"
+    return Chart(f"capacity-against-bits{suffix}", title, caption, panels)
+
+
+def _families(results: Sequence[Result], sizes: Mapping[str, int]) -> list[tuple[str, list[Result]]]:
+    """The results of each model. An option that is no number, or that varies at one size, parts them."""
+    alike = defaultdict(list)
+    for result in results:
+        model = result.summary.model
+        alike[model.spec or result.label, result.protocol.sha256, str(model.disclosures)].append(result)
+    families = []
+    for (spec, *_), kin in alike.items():
+        options = {result.label: result.summary.model.options for result in kin}
+        parting = {
+            key
+            for (a, first), (b, second) in itertools.permutations(options.items(), 2)
+            for key, value in first.items()
+            if value != second.get(key) and (sizes[a] == sizes[b] or type(value) not in (int, float))
+        }
+        named = defaultdict(list)
+        for result in kin:
+            own = options[result.label]
+            facts = [f"{key}={format_value(own[key])}" for key in sorted(parting) if key in own]
+            named[", ".join([spec.rpartition(":")[2].rpartition("/")[2], *facts])].append(result)
+        for name, members in named.items():
+            joined = len({sizes[result.label] for result in members}) == len(members) > 1
+            families += [(name, members)] if joined else [(result.label, [result]) for result in members]
+    return sorted(families, key=lambda family: len(family[1]) == 1)
+
+
+def _side_by_side(results: Sequence[Result], sweep: Sweep, suffix: str) -> Chart:
+    each = {
+        title: [point for result in results if (point := _capacity(result, sweep, metric, result.label))]
+        for metric, (_, title) in CAPACITIES.items()
+    }
+    # By recall, and then those without it by recognition.
+    order = [p.x for points in each.values() for p in sorted(points, key=lambda point: -point.value)]
+    series = [
+        Series(title, sorted(own, key=lambda p: order.index(p.x))) for title, own in each.items() if own
+    ]
+    panel = Panel(sweep.fixed, "", _AXES[sweep.axis], series, "dots", fraction=False, log_y=True)
+    title = f"Recall beside recognition: capacity in {sweep.axis}"
+    return Chart(f"recall-beside-recognition{suffix}", title, "Bars are 95% intervals.", [panel])
+
+
+def _capacity(result: Result, sweep: Sweep, metric: str, x: float | str) -> Point | None:
+    """Within the track's first and last point."""
+    if sweep not in tracks_of(result).values():
+        return None
+    if not (each := [own for run in result.runs if (own := capacity(run, "", sweep, metric))]):
+        return None
+    own = combined(each) if result.replicates else each[0]
+    assert own.interval and own.grid
+    ends = max(own.interval[0], own.grid[0]), min(own.interval[1], own.grid[1])
+    marks = [_BEYOND[own.censored]] if own.censored else []
+    return Point(x, own.value, ends, [seed.value for seed in own.replicates], marks, result.label)
+
+
+def _growth(result: Result, sweep: Sweep) -> list[Mark]:
+    """A state that still grows at the end of the track has no one size."""
+    sizes = [limits.state_bits(result, tasks_of(result)[shape]) or 0 for shape in sweep.shapes[-2:]]
+    meaning = f"state grows with {sweep.axis}; drawn at {sweep.x(sweep.shapes[-1]):,}"
+    return [Mark("right", meaning)] if sizes[-1] > sizes[0] else []
 
 
 def _capacity_ceiling(sweep: Sweep, sizes: Sequence[int]) -> list[Series]:
+    """As far as it lies on the track."""
     points = []
-    for half_powers in range(2 * min(sizes).bit_length() - 4, 2 * max(sizes).bit_length() + 1):
-        [curve] = _ceilings(sweep, "recall_exact", [bits := round(2 ** (half_powers / 2))])
-        if (best := crossing("", "", "", curve.points, LEVEL)).censored != "below":
-            points.append(Point(bits, best.value))
-    return [Series("ceiling", points)] if points else []
+    for quarters in range(4 * min(sizes).bit_length() - 6, 4 * max(sizes).bit_length() + 1):
+        [curve] = _ceilings(sweep, "recall_exact", [bits := round(2 ** (quarters / 4))])
+        if (best := crossing("", "", "", curve.points, LEVEL)).censored == "above":
+            break
+        points += [] if best.censored else [Point(bits, best.value)]
+    return [Series("ceiling", points)] if len(points) > 1 else []
 
 
 def _ceilings(sweep: Sweep, metric: str, sizes: Iterable[int]) -> list[Series]:
@@ -123,31 +186,14 @@ def _ceilings(sweep: Sweep, metric: str, sizes: Iterable[int]) -> list[Series]:
     ]
 
 
-def _decays(results: Sequence[Result], sweep: Sweep, place: int, drawn: Sequence[Sweep]) -> Iterator[Chart]:
-    earlier = sum(other.axis == sweep.axis for other in drawn[:place])
-    name = f"over-{sweep.axis.lower()}" + (f"-{earlier + 1}" if earlier else "")
-    title = f"Recognition and recall over {sweep.axis}, at {sweep.fixed}"
-    groups: dict[float, list[Result]] = defaultdict(list)
-    for result in results:
-        # One task that another track shares does not make a curve.
-        if len(tasks_of(result).keys() & set(sweep.shapes)) >= min(2, len(sweep.shapes)):
-            groups[budget_of(largest_state(result, sweep))].append(result)
-    sizes = {
-        budget: max(largest_state(result, sweep) or 0 for result in group)
-        for budget, group in sorted(groups.items())
-    }
-    if sum(map(len, groups.values())) <= MAX_CURVES:
-        members = {result.label for group in groups.values() for result in group}
-        yield _decay(name, title, [r for r in results if r.label in members], sweep, [*sizes.values()])
-        return
-    for budget, size in sizes.items():
-        stem = f"{name}-{'unbounded' if budget == math.inf else budget}"
-        yield _decay(stem, f"{title}: {division_name(budget)}", groups[budget], sweep, [size])
+def _decay(results: Sequence[Result], sweep: Sweep, suffix: str) -> Chart:
+    # One task that another track shares does not make a curve.
+    results = [r for r in results if len(tasks_of(r).keys() & set(sweep.shapes)) >= min(2, len(sweep.shapes))]
+    states = sorted(filter(None, (largest_state(result, sweep) for result in results)))
+    sizes = {budget_of(bits): bits for bits in states}.values()  # The largest of each division.
 
-
-def _decay(name: str, title: str, results: Sequence[Result], sweep: Sweep, sizes: Sequence[int]) -> Chart:
     def recall(metric: str, heading: str, levels: Mapping[str, float]) -> Panel:
-        ceilings = _ceilings(sweep, metric, filter(None, sizes)) if len(sweep.shapes) > 1 else []
+        ceilings = _ceilings(sweep, metric, sizes) if len(sweep.shapes) > 1 else []
         binding = [curve for curve in ceilings if curve.points[-1].value < 1]
         return replace(_along(results, sweep, metric, heading, levels), limits=binding)
 
@@ -155,15 +201,15 @@ def _decay(name: str, title: str, results: Sequence[Result], sweep: Sweep, sizes
     # Over L the chance of a whole sequence is no one level.
     whole = {"chance": guess ** sweep.shapes[0].length} if sweep.axis == "N" else {}
     return Chart(
-        name,
-        title,
+        f"over-{suffix}",
+        f"Recognition and recall over {sweep.axis}",
         "Recognition picks the stored sequence from nine candidates; recall produces it from the key alone. "
         "A memory without recall is missing from those panels. A dashed grey line is the ceiling for a state "
         f"of that many bits. {_BANDS}",
         [
             _along(results, sweep, "acc9", "Recognition", _ONE_OF_NINE),
-            recall("recall_exact", "Recall of the whole sequence", whole),
-            recall("recall_token", "Recall of tokens", {"chance": guess}),
+            recall("recall_exact", "Whole recall", whole),
+            recall("recall_token", "Token recall", {"chance": guess}),
         ],
     )
 
@@ -176,7 +222,7 @@ def _kinds(results: Sequence[Result], drawn: Sequence[Sweep]) -> Chart:
         "How often the truth outranks an edit of itself, which needs its content, and another key's "
         f"sequence, which needs the binding of key to sequence. {_BANDS}",
         [
-            _along(results, sweep, metric, f"{title}, {sweep.fixed}", _ONE_OF_TWO)
+            _along(results, sweep, metric, title, _ONE_OF_TWO)
             for sweep in drawn
             for metric, title in kinds.items()
         ],
@@ -189,8 +235,7 @@ def _changed(results: Sequence[Result], shapes: Sequence[Shape]) -> Chart:
 
     panels = []
     for shape in shapes:
-        bins = [(result, _detail(result, shape, "pairwise_edit_by_num_changed") or []) for result in results]
-        series = _series((r, [_point(label(part), part) for part in parts]) for r, parts in bins)
+        series = _series((r, _bins(r, shape, "pairwise_edit_by_num_changed", label)) for r in results)
         panels.append(Panel(_title(shape), "Tokens changed", "pairwise_edit", series, levels=_ONE_OF_TWO))
     caption = f"How often the truth outranks an edit, by the number of tokens that the edit changes. {_BANDS}"
     return Chart("by-num-changed", "Recognition by the size of the edit", caption, panels)
@@ -199,8 +244,9 @@ def _changed(results: Sequence[Result], shapes: Sequence[Shape]) -> Chart:
 def _age(results: Sequence[Result], shapes: Sequence[Shape]) -> Chart:
     panels = []
     for shape in shapes:
-        bins = [(result, _detail(result, shape, "acc9_by_age") or []) for result in results]
-        series = _series((r, [_point((p["from"] + p["to"]) / 2, p) for p in parts]) for r, parts in bins)
+        series = _series(
+            (r, _bins(r, shape, "acc9_by_age", lambda p: (p["from"] + p["to"]) / 2)) for r in results
+        )
         panels.append(Panel(_title(shape), "Age of the queried pair", "acc9", series, levels=_ONE_OF_NINE))
     caption = f"Age is the number of pairs stored after the queried one, drawn at each bin's middle. {_BANDS}"
     return Chart("by-age", "Recognition by the query's age", caption, panels)
@@ -210,15 +256,17 @@ def _bits(results: Sequence[Result], shapes: Sequence[Shape]) -> Chart:
     panels = []
     for shape in shapes:
         series = [
-            Series(result.label, [metric.point(bits)], f"size {_trust(result)}")
+            Series(result.label, [replace(metric.point(bits), marks=_trust(result))])
             for result in results
             if (bits := limits.state_bits(result, tasks_of(result).get(shape, "")))
             and (metric := result.summary.by_key.get((tasks_of(result)[shape], "acc9")))
         ]
-        panels.append(Panel(_title(shape), "State, bits", "acc9", series, "dots", True, levels=_ONE_OF_NINE))
+        panels.append(
+            Panel(_title(shape), "State, bits", "acc9", series, "joined", True, levels=_ONE_OF_NINE)
+        )
     caption = (
-        "The measured size of one sample's state. A size is checked only once an audit has passed. States of "
-        "no bits or of unknown size are left out. Bars are 95% intervals."
+        "The measured size of one sample's state. States of no bits or of unknown size are left out, and "
+        "points that would hide each other are set a little apart. Bars are 95% intervals."
     )
     return Chart("against-state-bits", "Recognition against state size", caption, panels)
 
@@ -248,7 +296,10 @@ def _sizes(results: Sequence[Result], shapes: Sequence[Shape]) -> Table:
         bits = limits.state_bits(result, tasks_of(result).get(shape, ""))
         return bits if bits is not None else "unknown" if shape in tasks_of(result) else "–"
 
-    rows = [[result.label, *(cell(result, shape) for shape in shapes), _trust(result)] for result in results]
+    rows = [
+        [r.label, *(cell(r, shape) for shape in shapes), "checked" if r.state_checked else "unchecked"]
+        for r in results
+    ]
     caption = "Bits for one sample. Until an audit has passed, a model could keep more outside its state."
     return Table("state-bits", "State size", caption, ["Model", *map(_title, shapes), "Size is"], rows)
 
@@ -257,31 +308,35 @@ def _along(
     results: Sequence[Result], sweep: Sweep, metric: str, title: str, levels: Mapping[str, float]
 ) -> Panel:
     series = _series((result, sweep.curve(result, metric)) for result in results)
-    return Panel(title, _AXES[sweep.axis], metric, series, log_x=True, levels=levels)
+    return Panel(f"{title}, {sweep.fixed}", _AXES[sweep.axis], metric, series, log_x=True, levels=levels)
 
 
 def _series(curves: Iterable[tuple[Result, Sequence[Point]]]) -> list[Series]:
     return [Series(result.label, points) for result, points in curves if points]
 
 
-def _detail(result: Result, shape: Shape, name: str) -> Any:
+def _bins(result: Result, shape: Shape, name: str, x_of: Callable[[Any], float | str]) -> list[Point]:
     """One of a task's details, checked since an entry is a file that anyone may have edited."""
-    task = tasks_of(result).get(shape, "")
-    if (value := result.summary.details.get(task, {}).get(name)) is not None:
-        check_schema(value, _DETAILS[name], f"{result.label}: details.{task}.{name}")
-    return value
-
-
-def _point(x: float | str, part: Mapping[str, Any]) -> Point:
-    return Point(x, part["value"], tuple(part["interval"]))
+    task, estimates = tasks_of(result).get(shape, ""), defaultdict(list)
+    for run in result.runs:
+        parts = run.summary.details.get(task, {}).get(name) or []
+        check_schema(parts, _BINS, f"{result.label}: details.{task}.{name}")
+        for part in parts:
+            estimates[x_of(part)].append((part["value"], tuple(part["interval"])))
+    if not result.replicates:
+        return [Point(x, *own[0]) for x, own in estimates.items()]
+    spreads = {x: Spread.of(own) for x, own in estimates.items()}
+    return [
+        Point(x, s.mean, (max(s.interval[0], 0), min(s.interval[1], 1)), s.values) for x, s in spreads.items()
+    ]
 
 
 def _title(shape: Shape) -> str:
     return f"N = {shape.n_items}, L = {shape.length}"
 
 
-def _trust(result: Result) -> str:
-    return "checked" if result.state_checked else "unchecked"
+def _trust(result: Result) -> list[Mark]:
+    return [] if result.state_checked else [_UNCHECKED]
 
 
 def bracket(curve: Sequence[Point], level: float) -> str:
@@ -295,6 +350,8 @@ def bracket(curve: Sequence[Point], level: float) -> str:
         text, marks = f"{curve[drop - 1].x} to {curve[drop].x}" if drop else f"< {curve[0].x}", []
     returns = drop is not None and any(point.value >= level for point in curve[drop:])
     # A flat curve wobbles, so a rise counts only where the intervals are apart.
-    rises = any(a.interval and b.interval and b.interval[0] > a.interval[1] for a, b in pairwise(curve))
+    rises = any(
+        a.interval and b.interval and b.interval[0] > a.interval[1] for a, b in itertools.pairwise(curve)
+    )
     marks += ["not monotone"] if returns or rises else []
     return f"{text} ({', '.join(marks)})" if marks else text

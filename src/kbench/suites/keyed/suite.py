@@ -25,7 +25,7 @@ from kbench.suites.base import (
     Suite,
     Trains,
 )
-from kbench.suites.keyed import baselines, capacity, dataset, limits, model, retrieval, tokens
+from kbench.suites.keyed import baselines, capacity, dataset, glossary, limits, model, retrieval, tokens
 from kbench.suites.keyed.protocol import (
     SETTINGS_SCHEMA,
     SPLITS,
@@ -74,6 +74,7 @@ class KeyedSuite(Suite, Trains, Audits, Exports, Illustrates, Headlines, Bounds,
     export_splits = SPLITS
     independent_units = True
     select_by = ("recall_exact", "acc9")
+    glossary = glossary.MEMORIES
 
     def elsewhere(self, client: Client) -> str:
         language = client.offers("generate|loglikelihood")

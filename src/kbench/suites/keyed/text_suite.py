@@ -14,7 +14,7 @@ from kbench.core.errors import KbenchError
 from kbench.core.suite import Job, Plan, Scores, Unit
 from kbench.models.client import final_answer
 from kbench.suites.base import Cites, Client, Headlines, Illustrates, Suite
-from kbench.suites.keyed import items, text
+from kbench.suites.keyed import glossary, items, text
 from kbench.suites.keyed.model import SCORE_COLUMNS
 from kbench.suites.keyed.protocol import CHUNK_SIZE, Shape, chunks, validate
 from kbench.suites.keyed.suite import KeyedSuite
@@ -50,6 +50,7 @@ class KeyedTextSuite(Suite, Illustrates, Headlines, Cites):
     models = MappingProxyType({"constant": text.Constant, "exact": text.Exact})
     default_model = "constant"
     splits = ("test", "validation")
+    glossary = glossary.TEXT
 
     def plan(self, job: Job) -> Plan:
         samples = items.joined([items.generate(chunks(job)[0])[: job.settings["samples"]]])

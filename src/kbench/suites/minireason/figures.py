@@ -1,5 +1,6 @@
 """Accuracy by task and solver, progress in training, and a task's pairs and errors as grids."""
 
+import itertools
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -8,12 +9,23 @@ import numpy as np
 
 from kbench.core.documents import check_schema
 from kbench.core.errors import KbenchError
-from kbench.core.figures import Chart, Exhibit, Gallery, Grid, Panel, Point, Series, Table
+from kbench.core.figures import Chart, Exhibit, Gallery, Glossary, Grid, Panel, Point, Series, Table
 from kbench.core.summary import Result
 from kbench.suites.minireason.model import MAX_LOGGED, SCORED
 from kbench.suites.minireason.protocol import layout_of
 from kbench.suites.minireason.registers import Form
 from kbench.suites.minireason.scoring import PLOTTED, SHOWN
+
+GLOSSARY = Glossary(
+    {
+        "pair_acc": "The share of test outputs that are wholly right.",
+        "pixel_acc": "The share of the outputs' cells that are right.",
+        "unparsed": "The share of a language model's answers that could not be read. Lower is better.",
+    },
+    "A task is one hidden function, to be worked out from a few pairs of input and output.",
+    dict.fromkeys(("rules", "nearest", "zeros", "identity", "random"), "baseline"),
+    main_metric="pair_acc",
+)
 
 
 def _rows(*columns: Mapping[str, Any], most: int) -> dict[str, Any]:
@@ -57,17 +69,14 @@ def exhibits(results: Sequence[Result]) -> Iterator[Exhibit]:
 
 def _by_task(stem: str, title: str, results: Sequence[Result], tasks: list[str]) -> Chart:
     panels = []
-    for name in results[0].protocol.metrics:
+    for name in sorted(results[0].protocol.metrics, key=lambda name: name != GLOSSARY.main_metric):
         series = [
             Series(result.label, points)
             for result in results
             if (points := [m.point(task) for task in tasks if (m := result.summary.by_key.get((task, name)))])
         ]
         panels += [Panel(name, "task", name, series, "dots")] if series else []
-    caption = (
-        "pixel_acc is the share of right cells, pair_acc that of wholly right outputs. Bars are 95% "
-        "intervals over test pairs, for the protocol's one set of training pairs."
-    )
+    caption = "Bars are 95% intervals over test pairs, for the protocol's one set of training pairs."
     return Chart(f"{stem}-accuracy", f"{title}: accuracy by task", caption, panels)
 
 
@@ -81,21 +90,21 @@ def _overlap(stem: str, title: str, results: Sequence[Result], tasks: list[str])
 
 
 def _progress(stem: str, title: str, results: Sequence[Result], tasks: list[str]) -> Iterator[Chart]:
-    charts: dict[tuple[str, bool], dict[str, list[Series]]] = defaultdict(lambda: defaultdict(list))
-    for task in tasks:
-        for result in results:
-            for key, curve in sorted(_details(result, task).get("progress", {}).items()):
-                split, _, name = key.partition("_") if key in SCORED else ("", "", key)
-                if curve:
-                    charts[name, key in SCORED][task].append(
-                        Series(result.label, [Point(*point) for point in curve], split)
-                    )
-    for number, ((name, scored), by_task) in enumerate(sorted(charts.items(), key=lambda c: not c[0][1]), 1):
-        panels = [Panel(task, "step", name, series, fraction=scored) for task, series in by_task.items()]
-        caption = (
-            "Scored by kbench, on up to 100 pairs of each split." if scored else "As the solver logged it."
-        )
-        yield Chart(f"{stem}-progress-{number}", f"{title}: {name} during training", caption, panels)
+    panels = []
+    for result in results:
+        curves: dict[tuple[bool, str], list[Series]] = defaultdict(list)
+        for task, run in itertools.product(tasks, result.runs):
+            for key, curve in sorted(_details(run, task).get("progress", {}).items()):
+                split, _, name = key.partition("_") if key in SCORED else ("as logged", "", key)
+                if points := [Point(step, value, result=result.label) for step, value in curve]:
+                    curves[key not in SCORED, name].append(Series(task, points, split))
+        panels += [
+            Panel(result.label, "step", name, curves[logged, name], fraction=not logged)
+            for logged, name in sorted(curves)
+        ]
+    if panels:
+        caption = "A line for each task. Accuracies are scored by kbench, on up to 100 pairs of each split."
+        yield Chart(f"{stem}-progress", f"{title}: progress in training", caption, panels)
 
 
 def _gallery(stem: str, title: str, results: Sequence[Result], task: str) -> Gallery:

@@ -35,6 +35,7 @@ class MinireasonSuite(Suite, Exports, Illustrates, Cites):
         }
     )
     default_model = "rules"
+    glossary = figures.GLOSSARY
 
     def plan(self, job: Job) -> Plan:
         items = items_of(job)

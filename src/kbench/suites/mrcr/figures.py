@@ -9,13 +9,23 @@ from statistics import fmean
 
 import numpy as np
 
-from kbench.core.figures import Chart, Exhibit, Panel, Point, Series, Table
+from kbench.core.figures import Chart, Exhibit, Glossary, Panel, Point, Series, Table
 from kbench.core.headline import Headline, crossing
 from kbench.core.protocol import Protocol
 from kbench.core.summary import Result
 from kbench.suites.mrcr.protocol import generates
 from kbench.suites.mrcr.scoring import ANY_NEEDLE, ANY_REPLY
 
+GLOSSARY = Glossary(
+    {
+        "strict": "How closely the answer matches the wanted reply, from 0 to 1. It is 0 unless the answer "
+        "starts with the marker that the question gives.",
+        "lenient": "The same match, of whatever follows the marker's last occurrence in the answer.",
+        "needles": "The replies to one repeated request. A question asks for the i-th of them.",
+    },
+    "In 4needle_8K-16K a request recurs 4 times, in a conversation of 8K to 16K tokens.",
+    {"random-needle": "baseline", "random-reply": "baseline", "oracle": "ceiling"},
+)
 LEVEL = 0.75  # Well above what copying any needle earns, which with two is over one half.
 _BINS = 10
 
@@ -85,7 +95,7 @@ def scores_by_length(results: Sequence[Result]) -> Iterator[Exhibit]:
     alike = defaultdict(list)
     for result in results:
         alike[result.protocol.sha256, bool(result.summary.model.disclosures.get("tools"))].append(result)
-    for (_, tools), members in sorted(alike.items()):
+    for (_, tools), members in sorted(alike.items(), key=lambda item: item[0][::-1]):
         protocol = members[0].protocol
         panels = []
         for needles, tops in _lengths(protocol).items():

@@ -34,6 +34,7 @@ class MrcrSuite(Suite, Exports, Inspects, Illustrates, Headlines, Cites):
         }
     )
     default_model = "random-needle"
+    glossary = figures.GLOSSARY
 
     def plan(self, job: Job) -> Plan:
         source = items.Source(job)

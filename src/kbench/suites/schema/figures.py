@@ -3,9 +3,23 @@
 from collections.abc import Iterator, Sequence
 
 from kbench.core.documents import check_schema
-from kbench.core.figures import Chart, Exhibit, Panel, Series, Table
+from kbench.core.figures import Chart, Exhibit, Glossary, Panel, Series, Table
 from kbench.core.summary import Result
 
+_TASKS = "A task's name is its data set and its shots: the solved examples that come before each question."
+GLOSSARY = Glossary(
+    {"accuracy": "How often the right option makes the rest of the sentence likeliest."},
+    _TASKS,
+    {"ngram": "baseline", "constant": "baseline"},
+)
+CHOICE_GLOSSARY = Glossary(
+    {
+        "accuracy": "How often the model answers with the right option's letter, over the options' orders.",
+        "unparsed": "The share of answers that name no single option. Those score 0, and lower is better.",
+    },
+    _TASKS,
+    {"first": "baseline"},
+)
 _COUNT = {"type": "integer"}
 _DETAILS = {"properties": {"unparsed": _COUNT, "letters": {"type": "object", "additionalProperties": _COUNT}}}
 

@@ -65,6 +65,7 @@ class SchemaSuite(_Schemas):
     models = MappingProxyType({"ngram": baselines.Ngram, "constant": baselines.Constant})
     default_model = "ngram"
     cited = ("trinh2018simple",)
+    glossary = figures.GLOSSARY
 
     def plan(self, job: Job) -> Plan:
         style = Style(**job.settings)
@@ -103,6 +104,7 @@ class ChoiceSuite(_Schemas):
     methods = ("generate",)
     models = MappingProxyType({"first": baselines.FirstOption})
     default_model = "first"
+    glossary = figures.CHOICE_GLOSSARY
 
     def plan(self, job: Job) -> Plan:
         plan = _plan(job, questions_of(job, Style(), len(LETTERS)), ChoiceStyle(**job.settings).prompts, 32)

@@ -4,11 +4,25 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from kbench.core.documents import check_schema
-from kbench.core.figures import Chart, Exhibit, Panel, Series, Table
+from kbench.core.figures import Chart, Exhibit, Glossary, Panel, Series, Table
 from kbench.core.summary import Result
 from kbench.suites.vennspace.scoring import ALPHA
 from kbench.suites.vennspace.trials import LARGE_INTRUDERS, LARGE_MEMBERS, SMALL_MEMBERS
 
+GLOSSARY = Glossary(
+    {
+        "nearest_reference": "How often the nearest reference text has the query's intent.",
+        "membership_7plus1": "How often the one intruder among seven texts of an intent is found. "
+        "Chance is 1/8.",
+        "membership_190plus10": "The share of ten intruders found among 190 texts of five intents. "
+        "Chance is 1/20.",
+        "null_alarm": "How often two populations with the same mix of intents are called different. "
+        "Lower is better.",
+        "shift_detection": "How often two populations are called different when one intent's share differs.",
+    },
+    "A task is a data set of users' requests, each labelled with its intent.",
+    {"lexical": "baseline"},
+)
 SHOWN_CONFUSIONS = 5
 # Each metric's title, its axis, and the level to hold it against.
 _PANELS: dict[str, tuple[str, str, dict[str, float]]] = {
@@ -66,7 +80,7 @@ def _panel(results: Sequence[Result], metric: str) -> Panel:
         for result in results
         if (points := [own.point(own.task) for own in result.summary.metrics if own.name == metric])
     ]
-    return Panel(title, "Data set", axis, series, kind="dots", levels=levels)
+    return Panel(f"{title} ({metric})", "Data set", axis, series, kind="dots", levels=levels)
 
 
 def _confusions(result: Result, task: str) -> Sequence[Mapping[str, Any]]:

@@ -1,0 +1,119 @@
+"""An entry's own page: its results, how to get them again, and how far they can be trusted."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from kbench.core.figures import Chart
+from kbench.core.protocol import Protocol
+from kbench.core.summary import Result
+from kbench.leaderboard.check import Board, CheckedEntry
+from kbench.leaderboard.entry import Entry, complete_tracks
+from kbench.leaderboard.reproduce import MEANINGS, command_of, trust_of
+from kbench.leaderboard.standings import Division
+from kbench.models.options import format_value
+from kbench.pages.glossary import glossary_of, role_of
+from kbench.pages.rankings import ranking_title, rankings_of
+from kbench.pages.sections import Section, audit_text, figure_sections, result_sections
+from kbench.pages.tables import Cell, Code, Link, PageTable, Score
+
+_FRESH_SEED = "The scores hold on items drawn afresh, so the test items were not memorised."
+_NOT_AUDITED = "None was submitted, so nothing has been checked for leaks or for memorised items."
+Fact = tuple[str, Cell]
+
+
+def entry_sections(member: CheckedEntry, board: Board, trust: dict[str, str]) -> list[Section]:
+    entry, result = member.entry, member.result
+    [division] = (own for own in board.divisions if any(rival is result for rival in own.results))
+    alone = replace(division, results=[result], ranks={})
+    sections = [
+        Section("Headline", [_standing(result, division, trust)]),
+        Section("Reproduce it", [_facts(sources_of(entry, board.protocol))]),
+        Section("Trust", [_facts(_trust(entry, board.protocol))]),
+        Section("Provenance", [_facts(_provenance(member, board.protocol))]),
+        *figure_sections([result]),
+        *result_sections([alone], {}),
+    ]
+    shown = ([b for b in own.blocks if isinstance(b, Chart) or b.rows] for own in sections)
+    return [replace(own, blocks=blocks) for own, blocks in zip(sections, shown, strict=True) if blocks]
+
+
+def sources_of(entry: Entry, protocol: Protocol) -> list[Fact]:
+    """The commands that give its numbers, or where they were copied from."""
+    if citation := entry.citation:
+        return [
+            ("Source", Link(citation["text"], citation["url"]) if "url" in citation else citation["text"])
+        ]
+    if entry.summary.model.kind == "live":
+        return [("Source", "An object passed to kbench.run, from Python.")]
+    return [("Run it", Code(command_of(entry.summary, protocol)))]
+
+
+def disclosures_of(entry: Entry) -> str:
+    # A submitter's own disclosure must not pass for the suite's.
+    facts = {**entry.disclosures, **entry.summary.model.disclosures}
+    return ", ".join(f"{key}={format_value(value)}" for key, value in facts.items())
+
+
+def submitted(entry: Entry) -> str:
+    return entry.submitted[:10] + (f" by {entry.who}" if entry.who else "")
+
+
+def _facts(facts: Iterator[Fact] | Sequence[Fact]) -> PageTable:
+    return PageTable("", "", "", ["", ""], [fact for fact in facts if fact[1]], prose=True)
+
+
+def _standing(result: Result, division: Division, trust: dict[str, str]) -> PageTable:
+    rows: list[dict[str, Cell]] = []
+    about: dict[str, None] = {}
+    for ranking in rankings_of(division, trust):
+        for row in (row for row in ranking.rows if row.result is result):
+            rivals = sum(other.place is not None for other in ranking.rows)
+            place = f"{row.place} of {rivals}" if row.place else row.placement.remark or "not ranked"
+            scores = {headline.title: Score(headline) for headline in row.headlines.values()}
+            rows.append({"Division": ranking_title(ranking, division), "Place": place, **scores})
+            about |= dict.fromkeys(headline.about for headline in row.headlines.values())
+    columns = list(dict.fromkeys(column for row in sorted(rows, key=len, reverse=True) for column in row))
+    cells = [[row.get(column) for column in columns] for row in rows]
+    return PageTable("headline", "", "With 95% intervals.", columns, cells, key=" ".join(filter(None, about)))
+
+
+def _trust(entry: Entry, protocol: Protocol) -> Iterator[Fact]:
+    level = trust_of(entry, protocol)
+    yield "Level", f"{level.capitalize()}. {MEANINGS[level]}"
+    if (audit := entry.audit) is None:
+        yield "Audit", None if entry.published else _NOT_AUDITED
+        return
+    seed = "" if audit.fresh_seed is None else f", with the fresh seed {audit.fresh_seed}"
+    yield (
+        "Audit",
+        f"{audit_text(audit)}: {audit.checks} checks over its tasks{seed}. That is the submitter's word. "
+        "An audit makes the checks below, wherever they apply to the model.",
+    )
+    checks = {**({"fresh_seed": _FRESH_SEED} if seed else {}), **glossary_of(protocol).checks}
+    yield from ((name, "FAILED: " * (name in audit.failed) + text) for name, text in checks.items())
+
+
+def _provenance(member: CheckedEntry, protocol: Protocol) -> Iterator[Fact]:
+    entry, summary = member.entry, member.entry.summary
+    facts, training = summary.provenance, summary.training
+    yield "Model", ", ".join(filter(None, [summary.model.id, role_of(member.result)]))
+    yield "Options", _pairs(summary.model.options)
+    yield "As loaded", _pairs(facts.get("model"))
+    yield "Fingerprint", summary.model.fingerprint
+    yield "Disclosures", disclosures_of(entry)
+    yield (
+        "Training",
+        _pairs({key: training.get(key) for key in ("protocol", "parameters", "tokens", "seconds")}),
+    )
+    yield "Tracks", ", ".join(complete_tracks(protocol, summary.tasks))
+    yield "Protocol", f"{protocol.id}, SHA-256 {protocol.sha256}"
+    yield "Outcomes", entry.outcomes_sha256 and f"SHA-256 {entry.outcomes_sha256}"
+    yield "Code", _pairs({key: facts.get(key) for key in ("kbench", "git_revision", "git_dirty")})
+    yield "Packages", _pairs(facts.get("packages"))
+    yield "Machine", _pairs({key: facts.get(key) for key in ("python", "platform", "cpus")})
+    yield "Submitted", submitted(entry)
+
+
+def _pairs(facts: object) -> str:
+    items = facts.items() if isinstance(facts, dict) else ()
+    return ", ".join(f"{key}={format_value(value)}" for key, value in items if value is not None)

@@ -1,0 +1,58 @@
+"""What the words on a page mean: kbench's own, and each suite's."""
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from kbench.core.figures import Glossary
+from kbench.core.protocol import Protocol
+from kbench.core.summary import Result
+from kbench.leaderboard.reproduce import MEANINGS
+from kbench.suites.base import suite_of
+
+_TASKS = "Tasks"
+_COMMON = {
+    "Track": "A set of tasks that is run whole, and ranked by itself.",
+    "tools": "A disclosure: whether the model could run code or call tools. Results that disclose "
+    "different things are never ranked together.",
+    "baseline": "A built-in method with no trained weights, to hold models against.",
+    "ceiling": "An entry that nothing can beat, or a line at the most that a state of that size allows.",
+    "Seeds": "The trainings that a row is the mean of. Its intervals cover both them and the items.",
+    "one seed": "One training cannot be ranked against means over several.",
+    **{str(level): meaning for level, meaning in MEANINGS.items()},
+}
+
+
+def glossary_of(protocol: Protocol) -> Glossary:
+    return suite_of(protocol).glossary or Glossary()
+
+
+def role_of(result: Result) -> str:
+    model = result.summary.model
+    return glossary_of(result.protocol).roles.get(model.spec, "") if model.kind == "builtin" else ""
+
+
+@dataclass(frozen=True)
+class Terms:
+    """By the word that calls for it, a term and its meaning."""
+
+    known: Mapping[str, tuple[str, str]] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, results: Sequence[Result]) -> "Terms":
+        meanings: dict[str, set[tuple[str, str]]] = {word: {(word, text)} for word, text in _COMMON.items()}
+        for protocol in {result.protocol.sha256: result.protocol for result in results}.values():
+            own = glossary_of(protocol)
+            for word, text in own.terms.items():
+                meanings.setdefault(word, set()).add((word, text))
+            for task in protocol.tasks if own.tasks else ():
+                meanings.setdefault(task, set()).add((_TASKS, own.tasks))
+        # Where two suites mean different things by one word, no meaning is better than the wrong one.
+        return cls({word: next(iter(own)) for word, own in meanings.items() if len(own) == 1})
+
+    def within(self, texts: Iterable[str]) -> dict[str, str]:
+        text = "\n".join(dict.fromkeys(texts))
+        words = (
+            w for w in self.known if w in text and re.search(rf"(?<![\w-]){re.escape(w)}(?![\w-])", text)
+        )
+        return dict(self.known[word] for word in words)
