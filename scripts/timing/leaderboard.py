@@ -1,5 +1,6 @@
-"""`verify` against the run that it checks, and `leaderboard check` for each entry."""
+"""`verify` against the run that it checks, `leaderboard check` for each entry, and `leaderboard build`."""
 
+import shutil
 import statistics
 from collections.abc import Iterator
 from pathlib import Path
@@ -28,3 +29,7 @@ def measure(scratch: Path) -> Iterator[Measurement]:
         f"leaderboard check, for each of {entries} entries", check.seconds / entries, "s", at_most=1
     )
     yield Measurement("leaderboard check, memory", check.megabytes, "MB", at_most=1000)
+
+    reference = shutil.copytree(ROOT / "reference", scratch / "reference")  # It rewrites the tables.
+    build = kbench("leaderboard", "build", "--reference", reference, "--output", scratch / "site")
+    yield Measurement(f"leaderboard build, {entries} entries", build.seconds, "s", at_most=43)

@@ -34,7 +34,7 @@ _LEFT, _RIGHT, _LINE = 0.52, 0.14, 0.135
 
 def chart_figure(chart: Chart, palette: Palette) -> Figure:
     """All panels in rows, over one legend that is no taller than they are."""
-    plots = [Plot(panel) for panel in chart.panels]
+    plots, palette = [Plot(panel) for panel in chart.panels], palette.within(chart)
     width = max(plot.width for plot in plots)
     across = max(1, min(len(plots), int((PAGE_WIDTH + 0.1) / (width + _LEFT + _RIGHT))))
     rows = math.ceil(len(plots) / across)

@@ -8,7 +8,7 @@ from kbench.core.protocol import Protocol
 from kbench.core.summary import Result
 from kbench.leaderboard.check import Board, CheckedEntry
 from kbench.leaderboard.entry import Entry, complete_tracks
-from kbench.leaderboard.reproduce import MEANINGS, command_of, trust_of
+from kbench.leaderboard.reproduce import MEANINGS, commands_of, trust_of
 from kbench.leaderboard.standings import Division
 from kbench.models.options import format_value
 from kbench.pages.glossary import glossary_of, role_of
@@ -43,9 +43,8 @@ def sources_of(entry: Entry, protocol: Protocol) -> list[Fact]:
         return [
             ("Source", Link(citation["text"], citation["url"]) if "url" in citation else citation["text"])
         ]
-    if entry.summary.model.kind == "live":
-        return [("Source", "An object passed to kbench.run, from Python.")]
-    return [("Run it", Code(command_of(entry.summary, protocol)))]
+    commands: list[Fact] = [(about, Code(command)) for about, command in commands_of(entry, protocol)]
+    return commands or [("Source", "An object passed to kbench.run, from Python.")]
 
 
 def disclosures_of(entry: Entry) -> str:
@@ -98,6 +97,7 @@ def _provenance(member: CheckedEntry, protocol: Protocol) -> Iterator[Fact]:
     facts, training = summary.provenance, summary.training
     yield "Model", ", ".join(filter(None, [summary.model.id, role_of(member.result)]))
     yield "Options", _pairs(summary.model.options)
+    yield "Selection", entry.selection_note
     yield "As loaded", _pairs(facts.get("model"))
     yield "Fingerprint", summary.model.fingerprint
     yield "Disclosures", disclosures_of(entry)
@@ -107,7 +107,11 @@ def _provenance(member: CheckedEntry, protocol: Protocol) -> Iterator[Fact]:
     )
     yield "Tracks", ", ".join(complete_tracks(protocol, summary.tasks))
     yield "Protocol", f"{protocol.id}, SHA-256 {protocol.sha256}"
-    yield "Outcomes", entry.outcomes_sha256 and f"SHA-256 {entry.outcomes_sha256}"
+    for run in (own.entry for own in member.runs):
+        whose = f", {run.name}" if member.replicates else ""
+        weights = [stage["sha256"] for stage in run.summary.training.get("stages", ())]
+        yield f"Outcomes{whose}", run.outcomes_sha256 and f"SHA-256 {run.outcomes_sha256}"
+        yield f"Weights{whose}", f"SHA-256 {weights[-1]}" if weights else None
     yield "Code", _pairs({key: facts.get(key) for key in ("kbench", "git_revision", "git_dirty")})
     yield "Packages", _pairs(facts.get("packages"))
     yield "Machine", _pairs({key: facts.get(key) for key in ("python", "platform", "cpus")})

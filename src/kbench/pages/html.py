@@ -151,12 +151,12 @@ class _Writer:
 
     def _chart(self, chart: Chart, note: str) -> str:
         """As chart.js reads it."""
-        plots = [Plot(panel) for panel in chart.panels]
+        plots, palette = [Plot(panel) for panel in chart.panels], self.palette.within(chart)
         variants = list(dict.fromkeys(series.variant for plot in plots for series in plot.series))
 
         def series_of(plot: Plot) -> Iterator[dict[str, Any]]:
             for series, placed in zip(plot.series, plot.placed, strict=True):
-                style = self.palette.style(series.like or series.label)
+                style = palette.style(series.like or series.label)
                 yield {
                     "label": series.label,
                     "named": (series.like or series.label) in self.owners,

@@ -17,7 +17,7 @@ from matplotlib.markers import CARETDOWNBASE, CARETRIGHTBASE, CARETUPBASE, Marke
 from matplotlib.ticker import NullLocator
 from matplotlib.transforms import ScaledTranslation
 
-from kbench.core.figures import Point, Series
+from kbench.core.figures import Chart, Point, Series
 from kbench.pages.plots import Plot
 from kbench.pages.tables import clean
 
@@ -84,6 +84,11 @@ class Palette:
     @classmethod
     def of(cls, labels: Sequence[str]) -> "Palette":
         return cls({label: i for i, label in enumerate(dict.fromkeys(labels))})
+
+    def within(self, chart: Chart) -> "Palette":
+        """In a chart with results, any other series comes after them, so as to share no look."""
+        labels = [series.like or series.label for panel in chart.panels for series in panel.series]
+        return Palette.of([*self.numbers, *labels]) if self.numbers.keys() & labels else self
 
     def style(self, label: str) -> Style:
         known = self.numbers if label in self.numbers else self.others

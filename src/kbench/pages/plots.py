@@ -38,22 +38,22 @@ class Axis:
 
 def axis_of(values: Sequence[float], log: bool, own_ticks: bool = False) -> Axis:
     """With `own_ticks`, the values themselves are the ticks of a logarithmic axis if there is room."""
-    values = sorted({value for value in values if math.isfinite(value)}) or [0, 1]
+    values = sorted({float(value) for value in values if math.isfinite(value)}) or [0.0, 1.0]
     low, high = values[0], values[-1]
     if not log or low <= 0:
         span = high - low or abs(high) or 1
         unit = 10.0 ** math.floor(math.log10(span / 5))
-        steps = (1, 2, 5, 10) if all(float(value).is_integer() for value in values) else (1, 2, 2.5, 5, 10)
+        steps = (1, 2, 5, 10) if all(value.is_integer() for value in values) else (1, 2, 2.5, 5, 10)
         step = next(unit * k for k in steps if span / (unit * k) <= 5.001)
         step = max(step, 1) if len(steps) == 4 else step
         low, high = low - _MARGIN * span, high + _MARGIN * span
-        ticks = [float(i * step) for i in range(math.ceil(low / step), math.floor(high / step) + 1)]
+        ticks: list[float] = [i * step for i in range(math.ceil(low / step), math.floor(high / step) + 1)]
         return Axis(low, high, False, [(tick, short(tick)) for tick in ticks])
     wider = max((high / low) ** _MARGIN, math.sqrt(_LEAST_RATIO * low / high))
     low, high = low / wider, high * wider
     gaps = (math.log(b / a) / math.log(high / low) for a, b in itertools.pairwise(values))
     if own_ticks and all(gap > 1 / _MOST_TICKS for gap in gaps):
-        ticks = values
+        ticks = list(values)
     elif values[0] >= 1:
         powers = range(max(0, math.ceil(math.log2(low))), math.floor(math.log2(high)) + 1)
         ticks = [2.0**power for power in powers]

@@ -133,7 +133,7 @@ def _entry_row(entry: Entry, board: Board) -> list[Cell]:
         audit_text(entry.audit),
         ", ".join(complete_tracks(board.protocol, entry.summary.tasks)),
         submitted(entry),
-        "\n".join(filter(None, [entry.notes, disclosures_of(entry)])) or None,
+        "\n".join(filter(None, [entry.notes, entry.selection_note, disclosures_of(entry)])) or None,
         sources_of(entry, board.protocol)[0][1],
     ]
 
