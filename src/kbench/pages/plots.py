@@ -127,7 +127,7 @@ class Plot:
         taken: list[tuple[float, float, float]] = []
 
         def apart(point: Point) -> float:
-            """The nearest place at which a dot hides no other."""
+            """The nearest place at which a group, with its bar and its seeds, hides no other."""
             ys = [self.y.share(y) for y in (point.value, *(point.interval or ()), *point.values)]
             x, low, high = self.x.share(float(point.x)), min(ys), max(ys)
             near = [other for other, bottom, top in taken if bottom - _APART < high and low < top + _APART]
@@ -140,8 +140,8 @@ class Plot:
             return self.x.moved(float(point.x), shift)
 
         def at(point: Point) -> float:
-            return (
-                place[point.x] if place else apart(point) if self.panel.kind == "joined" else float(point.x)
-            )
+            if place:
+                return place[point.x]
+            return apart(point) if point.values and self.panel.kind == "joined" else float(point.x)
 
         return [sorted(((at(p), p) for p in series.points), key=lambda p: p[0]) for series in self.series]

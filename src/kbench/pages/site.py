@@ -148,7 +148,7 @@ def _index(boards: Sequence[Board], suffix: str) -> list[Section]:
         for link, board in links
     ]
     caption = "The best entry that is not a ceiling, in the board's largest division, with its 95% interval."
-    leaders = PageTable("", "", caption, ["Leaderboard", "Leader", "Ranked by", "Value"], rows, key=BEYOND)
+    leaders = PageTable("", "", caption, ["Leaderboard", "Leader", "Value", "Ranked by"], rows, key=BEYOND)
     facts: dict[str, list[tuple[Cell, Cell]]] = {
         "What each board measures": [(link, b.protocol.document.get("description")) for link, b in links],
         "Run it, and add your result": [(step, Code(command)) for step, command in _STEPS.items()],
@@ -161,7 +161,7 @@ def _index(boards: Sequence[Board], suffix: str) -> list[Section]:
 
 
 def _leader(board: Board, linked: bool) -> list[Cell]:
-    """Its name, the figure that it leads by, and its value."""
+    """Its name, its value, and the figure that this is of."""
     fields = [
         (division, ranking, [row for row in ranking.rows if row.place and role_of(row.result) != "ceiling"])
         for division in board.divisions
@@ -180,8 +180,8 @@ def _leader(board: Board, linked: bool) -> list[Cell]:
     where = ", ".join(filter(None, [figure.title, division.label, ranking.division]))
     return [
         Link(best.result.label, href, ", ".join(filter(None, facts))),
-        where,
         Score(replace(figure, replicates=())),
+        where,
     ]
 
 

@@ -107,7 +107,7 @@ function drawPanel(chart, panel) {
   const every = Math.ceil((ticks.length * 13) / width), size = [right + margin, bottom + slant + (panel.x_label ? 42 : 24)];
   const stripe = ([at]) => at % 2 && svg("rect", { x: x(at - 0.5), width: x(1) - x(0), y: PLOT.top, height: PLOT.height, fill: "#f3f4f6" });
   const slanted = (at) => (slant ? { "text-anchor": "end", transform: `rotate(-45 ${round(x(at) + 3)} ${bottom + 10})` } : {});
-  const squeezed = LETTER * 1.08 * panel.title.length > size[0] ? { textLength: size[0], lengthAdjust: "spacingAndGlyphs" } : {};
+  const titled = 1.15 * LETTER * panel.title.length; // Its width, about.
   const about = `${panel.title}: ${panel.y_label} against ${panel.x_label || "name"}`;
   return svg("svg", { viewBox: `0 0 ${size.join(" ")}`, width: size[0], height: size[1], "font-size": 12, role: "img", "aria-label": about },
     kind === "dots" && abreast > 1 && ticks.map(stripe),
@@ -118,7 +118,7 @@ function drawPanel(chart, panel) {
     ]),
     path([[left, PLOT.top], [left, bottom], [right, bottom]], { stroke: GREY }),
     drawn, levels, limits,
-    label(size[0] / 2 + (squeezed.textLength ? 0 : (left - margin) / 2), 13, panel.title, { "font-weight": 600, ...squeezed }),
+    label(titled > width ? size[0] / 2 : left + width / 2, 13, panel.title, { "font-weight": 600, "font-size": 12 * Math.min(1, size[0] / titled) }),
     label(left + width / 2, bottom + slant + 35, panel.x_label),
     label(0, 0, panel.y_label, { transform: `translate(${left - 39} ${PLOT.top + PLOT.height / 2}) rotate(-90)` }));
 }

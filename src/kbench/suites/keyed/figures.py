@@ -97,8 +97,7 @@ def _against_bits(results: Sequence[Result], sweep: Sweep, suffix: str) -> Chart
         )
     caption = (
         "A line joins the sizes of one model, each at its largest state on the track. States of no bits or "
-        "of unknown size are left out, and points that would hide each other are set a little apart. "
-        "Bars are 95% intervals."
+        "of unknown size are left out. " + _bars(results)
     )
     title = f"Capacity in {sweep.axis} against state size"
     return Chart(f"capacity-against-bits{suffix}", title, caption, panels)
@@ -265,8 +264,8 @@ def _bits(results: Sequence[Result], shapes: Sequence[Shape]) -> Chart:
             Panel(_title(shape), "State, bits", "acc9", series, "joined", True, levels=_ONE_OF_NINE)
         )
     caption = (
-        "The measured size of one sample's state. States of no bits or of unknown size are left out, and "
-        "points that would hide each other are set a little apart. Bars are 95% intervals."
+        "The measured size of one sample's state. States of no bits or of unknown size are left out. "
+        + _bars(results)
     )
     return Chart("against-state-bits", "Recognition against state size", caption, panels)
 
@@ -329,6 +328,11 @@ def _bins(result: Result, shape: Shape, name: str, x_of: Callable[[Any], float |
     return [
         Point(x, s.mean, (max(s.interval[0], 0), min(s.interval[1], 1)), s.values) for x, s in spreads.items()
     ]
+
+
+def _bars(results: Sequence[Result]) -> str:
+    groups = sum(bool(result.replicates) for result in results) > 1
+    return "Bars are 95% intervals." + " Groups of one size are set a little apart, to be seen." * groups
 
 
 def _title(shape: Shape) -> str:
