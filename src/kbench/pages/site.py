@@ -75,10 +75,8 @@ def write_site(output: Path, boards: Sequence[Board]) -> Path:
             write_html(output / name / f"{entry.name}.html", page)
         charts = [block for block in sections[0].blocks if isinstance(block, Chart)]
         if charts and not featured:
-            chart, featured = (
-                replace(charts[0], title=f"{name}: {charts[0].title.removeprefix(f'{name}: ')}"),
-                results,
-            )
+            title = f"{name}: {charts[0].title.removeprefix(f'{name}: ')}"
+            chart, featured = replace(charts[0], title=title, panels=charts[0].panels[:2]), results
             index[0] = replace(index[0], blocks=[*index[0].blocks, chart])
     # One result of every board, so that its terms are explained.
     results = [*featured, *(board.members[0].result for board in boards)]

@@ -34,6 +34,7 @@ _BEYOND = {"above": Mark("up", "at least this"), "below": Mark("down", "less tha
 _AXES = {"N": "Pairs stored, N", "L": "Sequence length, L"}
 _ONE_OF_NINE = {"chance": 1 / (1 + NEGATIVES)}
 _ONE_OF_TWO = {"chance": 0.5}
+_CUT = "Bars are 95% intervals, cut off at the ends of the track."
 _BANDS = "Bands are 95% intervals."
 
 _COUNT = between(0, 2**53)
@@ -97,7 +98,7 @@ def _against_bits(results: Sequence[Result], sweep: Sweep, suffix: str) -> Chart
         )
     caption = (
         "A line joins the sizes of one model, each at its largest state on the track. States of no bits or "
-        "of unknown size are left out. " + _bars(results)
+        "of unknown size are left out. " + _CUT + _apart(results)
     )
     title = f"Capacity in {sweep.axis} against state size"
     return Chart(f"capacity-against-bits{suffix}", title, caption, panels)
@@ -141,7 +142,7 @@ def _side_by_side(results: Sequence[Result], sweep: Sweep, suffix: str) -> Chart
     ]
     panel = Panel(sweep.fixed, "", _AXES[sweep.axis], series, "dots", fraction=False, log_y=True)
     title = f"Recall beside recognition: capacity in {sweep.axis}"
-    return Chart(f"recall-beside-recognition{suffix}", title, "Bars are 95% intervals.", [panel])
+    return Chart(f"recall-beside-recognition{suffix}", title, _CUT, [panel])
 
 
 def _capacity(result: Result, sweep: Sweep, metric: str, x: float | str) -> Point | None:
@@ -265,7 +266,8 @@ def _bits(results: Sequence[Result], shapes: Sequence[Shape]) -> Chart:
         )
     caption = (
         "The measured size of one sample's state. States of no bits or of unknown size are left out. "
-        + _bars(results)
+        + "Bars are 95% intervals."
+        + _apart(results)
     )
     return Chart("against-state-bits", "Recognition against state size", caption, panels)
 
@@ -330,9 +332,9 @@ def _bins(result: Result, shape: Shape, name: str, x_of: Callable[[Any], float |
     ]
 
 
-def _bars(results: Sequence[Result]) -> str:
+def _apart(results: Sequence[Result]) -> str:
     groups = sum(bool(result.replicates) for result in results) > 1
-    return "Bars are 95% intervals." + " Groups of one size are set a little apart, to be seen." * groups
+    return " Groups of one size are set a little apart, to be seen." * groups
 
 
 def _title(shape: Shape) -> str:
