@@ -163,6 +163,8 @@ def test_by_keyboard_entries_are_chosen_and_the_focus_is_never_hidden(visit):
 
 
 def test_a_command_is_shown_whole_and_can_be_copied(visit):
+    entries = unfolded(visit("keyed-v1")).locator("#entries .scroll")
+    assert entries.evaluate("e => e.scrollWidth === e.clientWidth")
     page = visit("entry", width=390)
     command = page.locator(".command").first
     assert command.evaluate("e => e.scrollWidth === e.clientWidth")

@@ -43,9 +43,8 @@ def axis_of(values: Sequence[float], log: bool, own_ticks: bool = False) -> Axis
     if not log or low <= 0:
         span = high - low or abs(high) or 1
         unit = 10.0 ** math.floor(math.log10(span / 5))
-        steps = (1, 2, 5, 10) if all(value.is_integer() for value in values) else (1, 2, 2.5, 5, 10)
-        step = next(unit * k for k in steps if span / (unit * k) <= 5.001)
-        step = max(step, 1) if len(steps) == 4 else step
+        step = next(unit * k for k in (1, 2, 5, 10) if span / (unit * k) <= 5.001)
+        step = max(step, 1) if all(value.is_integer() for value in values) else step
         low, high = low - _MARGIN * span, high + _MARGIN * span
         ticks: list[float] = [i * step for i in range(math.ceil(low / step), math.floor(high / step) + 1)]
         return Axis(low, high, False, [(tick, short(tick)) for tick in ticks])

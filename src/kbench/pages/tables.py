@@ -26,11 +26,12 @@ _LATEX = {
     "−": "$-$",
     "≥": r"$\geq$",
     "≤": r"$\leq$",
+    "√": r"$\surd$",
     "≈": r"$\approx$",
 }
-_LATEX_LINE = 84  # Characters of \footnotesize type across 5.5 inches.
+_LATEX_LINE = 100  # Characters of \footnotesize type across 5.5 inches.
 _LATEX_PARAGRAPH = 26
-_LATEX_LINES = 46  # Down a page, under a caption.
+_LATEX_LINES = 52  # Down a page, under a caption.
 
 
 @dataclass(frozen=True)

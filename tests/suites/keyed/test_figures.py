@@ -128,6 +128,8 @@ def test_a_line_joins_the_sizes_of_one_model_and_a_growing_state_is_marked(entri
     }
     assert [mark.shape for mark in lines["exact"][0].marks] == ["up", "right"]
     assert not lines["hebbian"][0].marks
+    renamed = [replace(entries(name), label=f"Mine, {name}") for name in ("delta", "delta-4096")]
+    assert [series.label for series in by_name(renamed)["capacity-against-bits"].panels[0].series] == ["Mine"]
 
 
 def test_every_point_of_a_group_has_its_seeds_and_its_capacity_is_its_headline(entries):

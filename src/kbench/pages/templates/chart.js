@@ -155,7 +155,7 @@ function chartFile(chart, shows) {
     Object.assign(at, { x: at.x + width, tallest: Math.max(at.tallest, height), right: Math.max(at.right, at.x + width) });
   };
   for (const drawn of panels.map((panel) => drawPanel(chart, panel))) {
-    put(+drawn.getAttribute("width"), +drawn.getAttribute("height"), panels.length === 4 ? 800 : 1200, drawn);
+    put(+drawn.getAttribute("width"), +drawn.getAttribute("height"), panels.length === 4 ? 800 : 1260, drawn);
   }
   const limit = at.right;
   at.x = limit;

@@ -119,11 +119,14 @@ def _families(results: Sequence[Result], sizes: Mapping[str, int]) -> list[tuple
             for key, value in first.items()
             if value != second.get(key) and (sizes[a] == sizes[b] or type(value) not in (int, float))
         }
+        # A sweep's labels go "NAME, state=8", where the user may have chosen NAME.
+        head, *others = {result.label.partition(", ")[0] for result in kin}
+        stem = spec.rpartition(":")[2].rpartition("/")[2] if others or "(" in head else head
         named = defaultdict(list)
         for result in kin:
             own = options[result.label]
             facts = [f"{key}={format_value(own[key])}" for key in sorted(parting) if key in own]
-            named[", ".join([spec.rpartition(":")[2].rpartition("/")[2], *facts])].append(result)
+            named[", ".join([stem, *facts])].append(result)
         for name, members in named.items():
             joined = len({sizes[result.label] for result in members}) == len(members) > 1
             families += [(name, members)] if joined else [(result.label, [result]) for result in members]
@@ -265,9 +268,8 @@ def _bits(results: Sequence[Result], shapes: Sequence[Shape]) -> Chart:
             Panel(_title(shape), "State, bits", "acc9", series, "joined", True, levels=_ONE_OF_NINE)
         )
     caption = (
-        "The measured size of one sample's state. States of no bits or of unknown size are left out. "
-        + "Bars are 95% intervals."
-        + _apart(results)
+        "The measured size of one sample's state. States of no bits or of unknown size are left out. Bars "
+        "are 95% intervals." + _apart(results)
     )
     return Chart("against-state-bits", "Recognition against state size", caption, panels)
 
