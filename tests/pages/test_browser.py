@@ -78,7 +78,7 @@ def downloaded(figure, name):
 def test_the_index_and_each_board_open_on_their_leaders_and_a_figure(visit, root):
     boards = [folder.name for folder in (root / "reference").iterdir() if folder.is_dir()]
     index = visit("index")
-    assert sorted(index.locator(".rankings tbody th").all_inner_texts()) == sorted(boards)
+    assert sorted(index.locator(".rankings tbody th a").all_inner_texts()) == sorted(boards)
     assert max(values(index.locator(".rankings tr"), "e.getBoundingClientRect().bottom")) < 800
     assert index.locator(".panel").first.bounding_box()["y"] < 400
     for name in boards:

@@ -29,7 +29,7 @@ _LATEX = {
     "√": r"$\surd$",
     "≈": r"$\approx$",
 }
-_LATEX_LINE = 100  # Characters of \footnotesize type across 5.5 inches.
+_LATEX_LINE = 94  # Characters of \footnotesize type across 5.5 inches.
 _LATEX_PARAGRAPH = 26
 _LATEX_LINES = 52  # Down a page, under a caption.
 
