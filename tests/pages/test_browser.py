@@ -80,11 +80,12 @@ def test_the_index_and_each_board_open_on_their_leaders_and_a_figure(visit, root
     index = visit("index")
     assert sorted(index.locator(".rankings tbody th a").all_inner_texts()) == sorted(boards)
     assert max(values(index.locator(".rankings tr"), "e.getBoundingClientRect().bottom")) < 800
+    assert index.locator(".rankings td a").count() == len(boards)
     assert index.locator(".panel").first.bounding_box()["y"] < 400
     for name in boards:
         page = visit(name)
         leader = page.locator("tbody tr").first
-        assert leader.locator(".place").inner_text() == "1"
+        assert leader.locator(".place").all_inner_texts() == ["1"] or leader.locator(".remark").count()
         assert leader.locator("a").get_attribute("href").startswith(f"{name}/")
         assert leader.bounding_box()["y"] < 400 and page.locator(".panel").first.bounding_box()["y"] < 800
         page.close()

@@ -12,13 +12,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from importlib import resources
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 from urllib.parse import quote
 
 import jinja2
 from markupsafe import Markup
 
-from kbench.core.figures import Chart, Gallery, Point
+from kbench.core.figures import Chart, Point
 from kbench.core.files import write_atomic
 from kbench.core.summary import Result
 from kbench.core.version import __version__
@@ -45,7 +45,8 @@ class Page:
     data: PageTable | None = None  # Offered as CSV, and not shown.
     folder: str = ""  # That of the results, for the command that reports on a choice of them.
     choice: bool = True  # Whether a reader can choose among the results.
-    saved: tuple[type, ...] = (Chart, Gallery, PageTable)  # What is written as files too.
+    # Drawing is slow, so "main" has no galleries, and only the first chart's SVG.
+    files: Literal["all", "main", "none"] = "all"
 
 
 def files_folder(page: Path) -> Path:
@@ -94,7 +95,7 @@ class _Writer:
         return self.owners.get(text) or self.owners.get(text.rpartition(", ")[0], "")
 
     def section(self, section: Section) -> dict[str, Any]:
-        blocks = [self._block(block, section.deviations) for block in section.blocks]
+        blocks = [self._block(block, section) for block in section.blocks]
         shown = [block for block in blocks if section.ranked or block["kind"] == "table"]
         return {
             "it": section,
@@ -103,20 +104,22 @@ class _Writer:
             "terms": {term: text for block in shown for term, text in block["terms"].items()},
         }
 
-    def _block(self, block: Block, deviations: Sequence[str]) -> dict[str, Any]:
+    def _block(self, block: Block, section: Section) -> dict[str, Any]:
+        deviations = section.deviations
         terms = self.terms.within(words_of(block))
         if isinstance(block, PageTable):
             noted = replace(block, deviations=deviations, terms=terms)
             return {**self.table(noted, [*tables.FORMATS] if block.name else []), "terms": terms}
         stem, note = self._stem(block.name), deviation_note(deviations)
-        shown: dict[str, Any] = {"kind": "gallery", "it": block, "id": stem, "terms": terms, "links": []}
+        ends = ["svg", "pdf"] if self.page.files == "all" or section.ranked else ["pdf"]
+        shown: dict[str, Any] = {"kind": "gallery", "it": block, "id": stem, "terms": terms}
+        files: dict[str, bytes | None] = {}
         if isinstance(block, Chart):
-            drawn = self._chart(block, note)
-            shown |= {"kind": "chart", "data": drawn, "links": [self._link(stem, "svg", None)]}
-        if isinstance(block, self.page.saved):
+            shown, files = shown | {"kind": "chart", "data": self._chart(block, note)}, {"svg": None}
+        if self.page.files == "all" or (self.page.files == "main" and isinstance(block, Chart)):
             figure = charts.figure_of(block, self.palette, note)
-            shown["links"] = [self._link(stem, end, saved(figure, end)) for end in ("svg", "pdf")]
-        return shown
+            files |= {end: saved(figure, end) for end in ends}
+        return shown | {"links": [self._link(stem, end, content) for end, content in files.items()]}
 
     def table(self, table: PageTable, formats: Sequence[str]) -> dict[str, Any]:
         stem, links = self._stem(table.name), []
@@ -125,9 +128,7 @@ class _Writer:
             lines = list(tables.FORMATS[end](replace(table, name=stem)))
             runs = itertools.groupby(lines, lambda line: "" if line[0] is None else owners[line[0]])
             self.texts[f"{stem}.{end}"] = [(clean(owner), tables.joined(own)) for owner, own in runs]
-            links.append(
-                self._link(stem, end, tables.joined(lines) if PageTable in self.page.saved else None)
-            )
+            links.append(self._link(stem, end, tables.joined(lines) if self.page.files != "none" else None))
         beside = {
             c: i for i, c in enumerate(table.columns) if c in _BESIDE_NAME and any(owners) and not table.prose
         }

@@ -11,6 +11,7 @@ from kbench.core.summary import Result
 from kbench.leaderboard.check import Board, Inspection
 from kbench.leaderboard.entry import TABLES, Entry, complete_tracks
 from kbench.leaderboard.reproduce import MEANINGS, trust_of
+from kbench.leaderboard.standings import IMPOSSIBLE, Ranked
 from kbench.pages.entry import disclosures_of, entry_sections, sources_of, submitted
 from kbench.pages.glossary import Terms, role_of
 from kbench.pages.rankings import BEYOND, rankings_of
@@ -65,13 +66,12 @@ def write_site(output: Path, boards: Sequence[Board]) -> Path:
         views = {result.label: _view(board, result) for result in results}
         page = Page(name, sections, results, _intro(board), _credits(board), [home], views)
         data = every_number(board.divisions, trust)
-        # A gallery takes longer to draw than all else, and `kbench report` gives it.
-        page = replace(page, data=data, folder=f"reference/{name}", saved=(Chart, PageTable))
+        page = replace(page, data=data, folder=f"reference/{name}", files="main")
         write_html(output / f"{name}.html", page)
         nav = [Link(home.text, f"../{home.href}"), Link(name, f"../{name}.html")]
         for member in board.members:
             entry, own = member.entry, entry_sections(member, board, trust)
-            page = Page(entry.name, own, [member.result], [entry.notes], nav=nav, saved=())
+            page = Page(entry.name, own, [member.result], [entry.notes], nav=nav, files="none")
             write_html(output / name / f"{entry.name}.html", page)
         charts = [block for block in sections[0].blocks if isinstance(block, Chart)]
         if charts and not featured:
@@ -80,7 +80,7 @@ def write_site(output: Path, boards: Sequence[Board]) -> Path:
             index[0] = replace(index[0], blocks=[*index[0].blocks, chart])
     # One result of every board, so that its terms are explained.
     results = [*featured, *(board.members[0].result for board in boards)]
-    write_html(output / home.href, Page(TITLE, index, results, [INTRO], choice=False, saved=(Chart,)))
+    write_html(output / home.href, Page(TITLE, index, results, [INTRO], choice=False))
     return output / home.href
 
 
@@ -158,10 +158,16 @@ def _index(boards: Sequence[Board], suffix: str) -> list[Section]:
     ]
 
 
+def _can_lead(row: Ranked) -> bool:
+    """One that is not ranked does so only for want of any other, and then with its remark."""
+    remark = row.placement.remark
+    return role_of(row.result) != "ceiling" and bool(row.place or (remark and remark != IMPOSSIBLE))
+
+
 def _leader(board: Board, linked: bool) -> list[Cell]:
     """Its name, its value, and the figure that this is of."""
     fields = [
-        (division, ranking, [row for row in ranking.rows if row.place and role_of(row.result) != "ceiling"])
+        (division, ranking, [row for row in ranking.rows if _can_lead(row)])
         for division in board.divisions
         if (rankings := rankings_of(division, _trust(board)))
         for ranking in rankings
@@ -169,11 +175,13 @@ def _leader(board: Board, linked: bool) -> list[Cell]:
     ]
     if not any(rows for _, _, rows in fields):
         return ["none ranked", None, None]
-    division, ranking, (best, *rest) = max(fields, key=lambda field: len(field[2]))
-    figure = next(headline for headline in best.headlines.values() if headline.ranks)
+    division, ranking, (best, *rest) = max(
+        fields, key=lambda field: (any(row.place for row in field[2]), len(field[2]))
+    )
+    figure = max(best.headlines.values(), key=lambda headline: headline.ranks)
     rivals = best.ranks[figure.name].tied_with if figure.name in best.ranks else ()
     tied = sum(row.result.label in rivals for row in rest)
-    facts = [role_of(best.result), f"tied with {counted(tied, 'other')}" * bool(tied)]
+    facts = [role_of(best.result), best.placement.remark, f"tied with {counted(tied, 'other')}" * bool(tied)]
     href = _view(board, best.result) if linked else quote(f"{board.protocol.id}/{best.result.label}")
     where = ", ".join(filter(None, [figure.title, division.label, ranking.division]))
     return [

@@ -310,7 +310,7 @@ def _latex_cell(cell: Cell) -> str:
             return latex_text(text)
         words = (re.findall(r"[^/]{1,22}/?|/", word) for word in text.split())  # A path may break too.
         text = " ".join(r"\allowbreak{}".join(map(latex_text, pieces)) for pieces in words)
-        return rf"\parbox[t]{{4.2cm}}{{\raggedright {text}\strut}}"
+        return rf"\parbox[t]{{3.8cm}}{{\raggedright {text}\strut}}"
     value = rf"\textbf{{{latex_text(cell.value)}}}" if cell.leads else latex_text(cell.value)
     letters = rf"\textsuperscript{{{cell.groups}}}" if cell.groups else ""
     small = (
