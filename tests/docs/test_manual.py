@@ -1,12 +1,44 @@
+import re
 import runpy
 from pathlib import Path
+
+import pytest
 
 import kbench
 
 ROOT = Path(__file__).resolve().parents[2]
+DOCS = sorted(ROOT.glob("docs/**/*.md"))
+
+
+def prose(file):
+    return re.sub(r"^ *```.*?^ *```", "", file.read_text(encoding="utf-8"), flags=re.M | re.S)
+
+
+def links(file):
+    for target in re.findall(r"\]\((?!https?:)([^)\s]+)\)", re.sub(r"`[^`\n]*`", "", prose(file))):
+        path, _, anchor = target.partition("#")
+        yield (file.parent / path).resolve() if path else file, anchor
+
+
+def anchors(file):
+    headings = re.findall(r"^#+ (.*)", prose(file), re.M)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
 def test_the_api_reference_is_fresh():
     page = runpy.run_path(str(ROOT / "scripts/api_reference.py"))["page"]()
     assert (ROOT / "docs/api.md").read_text(encoding="utf-8") == page, "Run python scripts/api_reference.py"
     assert all(f"### `{name}`" in page for name in kbench.__all__ if name != "__version__")
+
+
+@pytest.mark.parametrize("file", [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *DOCS], ids=lambda f: f.name)
+def test_every_link_leads_somewhere(file):
+    assert [
+        f"{path.relative_to(ROOT)}#{anchor}"
+        for path, anchor in links(file)
+        if not path.exists() or (anchor and anchor not in anchors(path))
+    ] == []
+
+
+def test_the_readme_leads_to_every_page():
+    assert set(DOCS) - {path for path, _ in links(ROOT / "README.md")} == set()
