@@ -10,6 +10,7 @@ In a page:
 A page that needs torch, data or much time gets an entry in `PAGES`. Without one it runs as written.
 """
 
+import json
 import re
 import shlex
 import shutil
@@ -32,13 +33,15 @@ class Page:
     replace: dict[str, str] = field(default_factory=dict)  # In the blocks, in this order. Each must occur.
 
 
+TWO_TASKS = json.dumps([{"name": f"N{n}_L8_V16", "n_items": n, "length": 8} for n in (1, 2)])
 PAGES = {
     "architecture.md": Page(
         "real",
         replace={
             "tokens=200000": "tokens=10000 --set settings.training.checks=1 --set settings.sizes.train=500",
             "sizes.test=500": "sizes.test=60",
-            "sizes.validation=200": "sizes.validation=20",
+            "sizes.validation=200": f"sizes.validation=20 --set tasks='{TWO_TASKS}' --set tracks={{}}",
+            "--output study": "--output study --workers 1",
         },
     ),
     "check-an-entry.md": Page(

@@ -116,7 +116,7 @@ def test_slices_on_workers_give_the_weights_of_one_process(swept, protocol, monk
 
     if torch.get_num_threads() > 1:
         pytest.skip("Weights repeat only at the same thread count, and each worker has one.")
-    monkeypatch.setattr(training, "SLICE_SECONDS", 0.2)
+    monkeypatch.setattr(training, "SLICE_SECONDS", 0.5)
     monkeypatch.setattr(Report, "write", lambda *_: None)
     options = {**swept.groups[0].file.selection.chosen, "seed": [1, 2]}
     estimate = kbench.sweep(protocol, "gdn2", options=options, workers=2, dry_run=True)

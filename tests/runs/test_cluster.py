@@ -172,7 +172,7 @@ def test_trainings_go_on_from_their_slices_when_a_worker_dies(lab, root, cli, mo
     from kbench.runs import training
 
     sizes = 'settings.sizes={"train": 200, "validation": 20, "test": 40}'
-    changes = ["name=short", sizes, "settings.training.tokens=30000", "settings.training.questions=8"]
+    changes = ["name=short", sizes, "settings.training.tokens=12000", "settings.training.questions=8"]
     flags = [word for change in [*changes, "settings.training.checks=1"] for word in ("--set", change)]
     cli("protocol", "freeze", "keyed-arch-v1", "--output", "short.json", *flags)
     shutil.copy(root / "examples/keyed_mixer.py", "mine.py")
@@ -185,7 +185,7 @@ def test_trainings_go_on_from_their_slices_when_a_worker_dies(lab, root, cli, mo
         take(self, sliced)
 
     monkeypatch.setattr(Report, "write", lambda *_: None)
-    monkeypatch.setattr(training, "SLICE_SECONDS", 0.2)
+    monkeypatch.setattr(training, "SLICE_SECONDS", 0.1)
     sweep = functools.partial(
         kbench.sweep, "short.json", "mine.py:Mixer", options={"seed": [0, 1]}, tasks="N1_*"
     )

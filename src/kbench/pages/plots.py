@@ -47,7 +47,7 @@ def axis_of(values: Sequence[float], log: bool, own_ticks: bool = False) -> Axis
         step = max(step, 1) if all(value.is_integer() for value in values) else step
         low, high = low - _MARGIN * span, high + _MARGIN * span
         ticks: list[float] = [i * step for i in range(math.ceil(low / step), math.floor(high / step) + 1)]
-        return Axis(low, high, False, [(tick, short(tick)) for tick in ticks])
+        return Axis(low, high, False, [(tick, short(tick)) for tick in ticks or values[:1]])
     wider = max((high / low) ** _MARGIN, math.sqrt(_LEAST_RATIO * low / high))
     low, high = low / wider, high * wider
     gaps = (math.log(b / a) / math.log(high / low) for a, b in itertools.pairwise(values))
@@ -60,6 +60,7 @@ def axis_of(values: Sequence[float], log: bool, own_ticks: bool = False) -> Axis
         decades = range(math.floor(math.log10(low)), math.ceil(math.log10(high)) + 1)
         ticks = [k * 10.0**decade for decade in decades for k in ((1, 3) if high / low < 1e3 else (1,))]
         ticks = [tick for tick in ticks if low <= tick <= high]
+    ticks = ticks or values[:1]
     return Axis(low, high, True, [(t, short(t)) for t in ticks[:: math.ceil(len(ticks) / _MOST_TICKS)]])
 
 
