@@ -21,7 +21,9 @@ from kbench.leaderboard.check import inspect
 from kbench.leaderboard.entry import seal_of
 from kbench.pages.report import Report
 from kbench.runs import training
+from kbench.runs.groups import grouped
 from kbench.runs.scoring import compute_metrics, encode, parse_outcomes
+from kbench.suites.base import placement_of, suite_of
 
 pytestmark = pytest.mark.real
 
@@ -152,6 +154,12 @@ def test_one_seed_is_not_ranked_beside_groups(board, swept):
     assert {label for label, _ in division.ranks} == {"gdn2", "mine-Mixer"}
 
 
+def test_a_group_of_other_seeds_than_the_protocols_gets_no_place(swept):
+    runs = [run.result for run in swept.groups[0].runs]
+    assert placement_of(grouped("all", runs), "items").ranked
+    assert placement_of(grouped("best", runs[:2]), "items").remark == "not the protocol's seeds"
+
+
 def test_honest_entries_pass_with_other_threads_and_the_plain_scan(cli, board, monkeypatch):
     import torch
 
@@ -180,7 +188,6 @@ def test_one_forged_outcome_passes_check_and_fails_reproduce(cli, lone, protocol
 
 def test_a_near_tie_in_recall_may_go_either_way(swept):
     from kbench.models.spec import recipe_for
-    from kbench.suites.base import suite_of
     from kbench.suites.keyed import Task
 
     protocol = swept.runs[0].result.protocol

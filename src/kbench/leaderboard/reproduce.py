@@ -178,7 +178,7 @@ def _reason_to_skip(entry: Entry, protocol: Protocol, choice: Choice) -> str | N
 def _rescore(member: CheckedEntry, protocol: Protocol, limit: int | None, choice: Choice) -> Attempt:
     from kbench.leaderboard.rescoring import rescore
 
-    entry, found = member.entry, rescore(member, protocol, limit, choice.data_dir)
+    entry, found = member.entry, rescore(member, protocol, limit, choice.data_dir, choice.trust)
     if found.faults:
         return Attempt(entry.folder, "FAILED", [f"{entry.file}: {cause}" for cause in found.faults])
     close = f" but for close calls in {found.close}" if found.close else ""

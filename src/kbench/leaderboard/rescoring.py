@@ -34,10 +34,12 @@ class Rescored:
 
 
 @without_exit()
-def rescore(member: CheckedEntry, protocol: Protocol, limit: int | None, data_dir: Path | None) -> Rescored:
+def rescore(
+    member: CheckedEntry, protocol: Protocol, limit: int | None, data_dir: Path | None, trust: bool
+) -> Rescored:
     """With a `limit`, only each task's first samples, which are too few for a fresh seed to show anything.
 
-    This runs the entry's source, if it has any.
+    `trust` allows running the entry's source.
     """
     summary, suite, found = member.entry.summary, suite_of(protocol), Rescored()
     named = {stage["name"]: stage["sha256"] for stage in summary.training["stages"]}
@@ -46,7 +48,7 @@ def rescore(member: CheckedEntry, protocol: Protocol, limit: int | None, data_di
         weights.gather(member.entry, Path(scratch))
         for task in summary.tasks:
             stage = summary.training["tasks"][task]
-            recipe = recipe_for(suite, f"{TRAINED}{scratch}", {"stage": stage}, trust=True)
+            recipe = recipe_for(suite, f"{TRAINED}{scratch}", {"stage": stage}, trust)
             if not recipe.trained or recipe.trained.stages[-1].sha256 != named.get(stage):
                 found.faults.append(f"the weights of {task} are not those that the summary names.")
                 continue

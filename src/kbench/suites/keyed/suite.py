@@ -199,10 +199,11 @@ class MixerSuite(KeyedSuite):
         self.study = Study({"lr": self.training.learning_rates}, {"seed": self.training.seeds})
 
     def placement(self, result: Result, track: str) -> Placement:
-        """Seeds of one's own choice could be the best of many."""
+        """Seeds of one's own choice, or with options of their own, could be the best of many."""
         placement = super().placement(result, track)
-        seeds = [run.summary.model.options.get("seed", 0) for run in result.replicates]
-        if seeds and sorted(seeds, key=str) != sorted(self.training.seeds, key=str):
+        options = [{"seed": 0, **run.summary.model.options} for run in result.replicates]
+        expected = [{**options[0], "seed": seed} for seed in self.training.seeds if options]
+        if len(options) != len(expected) or any(own not in options for own in expected):
             return replace(placement, remark="not the protocol's seeds", ranked=False)
         return placement
 
