@@ -1,5 +1,6 @@
 """Loading Hugging Face models: the commit that a name stands for, the device, and checks of a checkpoint."""
 
+import importlib.util
 import json
 import re
 from collections.abc import Iterator
@@ -62,6 +63,8 @@ def _file(model_id: str, revision: str | None, name: str) -> Path | None:
     """A model's file, if it is on this machine."""
     if (folder := Path(model_id)).is_dir():
         return folder / name if (folder / name).is_file() else None
+    if not importlib.util.find_spec("huggingface_hub"):  # A rerun from the cache needs no extra.
+        return None
     path = require("huggingface_hub", "hf").try_to_load_from_cache(model_id, name, revision=revision)
     return Path(path) if isinstance(path, str) else None
 
