@@ -6,6 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+import kbench
 from kbench import KbenchError
 from kbench.core.protocol import load_protocol
 from kbench.pages.report import Report
@@ -114,6 +115,14 @@ def test_accuracy_against_a_measured_quantity(cli, drawn):
     [series] = drawn["sweep-acc9"].panels[0].series
     assert [point.x for point in series.points] == [32, 40]
     assert series.points[0].value < series.points[1].value
+
+
+@pytest.mark.parametrize(("x", "folded"), [(None, True), ("model", False)])
+def test_charts_by_model_are_folded_under_a_suites_own_unless_asked_for(tmp_path, monkeypatch, x, folded):
+    monkeypatch.setattr(Report, "write", lambda *_: None)
+    swept = kbench.sweep("keyed-text-v1", models=["exact", "constant"], tasks=["short"], output=tmp_path, x=x)
+    shown = {block.name: section.folded for section in swept.report.sections for block in section.blocks}
+    assert (shown["over-n"], shown["sweep-acc9"], shown["sweep"]) == (False, folded, folded)
 
 
 def test_tasks_of_an_earlier_sweep_stay_out_of_the_report(cli, drawn):

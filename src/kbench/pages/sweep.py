@@ -79,11 +79,19 @@ class SweepReport(Tabular):
         about = "They have no values, and nor has a group that needs one of them."
         failed = PageTable("failed", "Failed points", about, ["Run", "Cause"], rows, prose=True)
         tables = (table for table in (failed, self._groups_table()) if table.rows)
-        blocks = [*tables, *blocks_of([*self._suite_charts(), *self._choices(), *self._along_axis()])]
+        own, along = self._suite_charts(), blocks_of(self._along_axis())
+        blocks = [*tables, *blocks_of([*own, *self._choices()])]
         notes = [f"{g.result.label}: {g.file.selection.note}" for g in self.groups if g.file.selection]
-        section = Section("Figures and tables", blocks, notes, deviations=base.deviations.labels())
-        title = ", ".join([f"Sweep of {base.protocol.id}", *base.deviations.labels()])
-        return Report(title, [section], [group.result for group in self.groups])
+        deviations = base.deviations.labels()
+        # With no axis but the model, the suite's charts show the same values in far less room.
+        fold = bool(own) and self.x is None and self.axis == MODEL
+        sections = [
+            Section("Figures and tables", blocks + ([] if fold else along), notes, deviations=deviations)
+        ]
+        if fold:
+            sections.append(Section("Each metric by task", along, deviations=deviations, folded=True))
+        title = ", ".join([f"Sweep of {base.protocol.id}", *deviations])
+        return Report(title, sections, [group.result for group in self.groups])
 
     def write(self) -> None:
         report = self.report  # A mistaken axis is refused before anything is replaced.

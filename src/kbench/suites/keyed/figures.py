@@ -203,17 +203,19 @@ def _decay(results: Sequence[Result], sweep: Sweep, suffix: str) -> Chart:
     guess = 1 / sweep.shapes[0].vocabulary
     # Over L the chance of a whole sequence is no one level.
     whole = {"chance": guess ** sweep.shapes[0].length} if sweep.axis == "N" else {}
+    panels = [
+        _along(results, sweep, "acc9", "Recognition", _ONE_OF_NINE),
+        recall("recall_exact", "Whole recall", whole),
+        recall("recall_token", "Token recall", {"chance": guess}),
+    ]
+    ceiling = "A dashed grey line is the ceiling for a state of that many bits. "
     return Chart(
         f"over-{suffix}",
         f"Recognition and recall over {sweep.axis}",
         "Recognition picks the stored sequence from nine candidates; recall produces it from the key alone. "
-        "A memory without recall is missing from those panels. A dashed grey line is the ceiling for a state "
-        f"of that many bits. {_BANDS}",
-        [
-            _along(results, sweep, "acc9", "Recognition", _ONE_OF_NINE),
-            recall("recall_exact", "Whole recall", whole),
-            recall("recall_token", "Token recall", {"chance": guess}),
-        ],
+        "A memory without recall is missing from those panels. "
+        f"{ceiling if any(panel.limits for panel in panels) else ''}{_BANDS}",
+        panels,
     )
 
 
