@@ -1,3 +1,4 @@
+import json
 import re
 import runpy
 from pathlib import Path
@@ -42,3 +43,18 @@ def test_every_link_leads_somewhere(file):
 
 def test_the_readme_leads_to_every_page():
     assert set(DOCS) - {path for path, _ in links(ROOT / "README.md")} == set()
+
+
+def test_the_architecture_study_gives_the_leaderboards_figures():
+    board = ROOT / "reference/keyed-arch-v1"
+    tables = re.sub(r"\*\*|<sup>.*?</sup>", "", (board / "README.md").read_text(encoding="utf-8"))
+    rows = re.findall(
+        r"^\| `(.+?)` \| (.+?) \| (.+?) \| (.+?) \| (.+?) \|$", prose(ROOT / "docs/architectures.md"), re.M
+    )
+    assert len(rows) == 9
+    for name, bits, rate, recall, recognition in rows:
+        cells = re.search(rf"^\| {name} \|.*", tables, re.M)[0].split(" | ")
+        assert [cell.partition(" seeds")[0] for cell in cells[2:4]] == [recall, recognition]
+        assert cells[5] == bits
+        entry = json.loads((board / name / "entry.json").read_text(encoding="utf-8"))
+        assert entry["selection"]["chosen"] == {"lr": float(rate)}

@@ -94,11 +94,13 @@ def _against_bits(results: Sequence[Result], sweep: Sweep, suffix: str) -> Chart
         limit = _capacity_ceiling(sweep, drawn) if series and metric == "recall_exact" else []
         heading, axis = f"{title}, {sweep.fixed}", _AXES[sweep.axis]
         panels.append(
-            Panel(heading, "State, bits", axis, series, "joined", True, False, limits=limit, log_y=True)
+            Panel(
+                heading, _state_axis(results), axis, series, "joined", True, False, limits=limit, log_y=True
+            )
         )
     caption = (
         "A line joins the sizes of one model, each at its largest state on the track. States of no bits or "
-        "of unknown size are left out. " + _CUT + _apart(results)
+        "of unknown size are left out. " + _CUT
     )
     title = f"Capacity in {sweep.axis} against state size"
     return Chart(f"capacity-against-bits{suffix}", title, caption, panels)
@@ -267,11 +269,11 @@ def _bits(results: Sequence[Result], shapes: Sequence[Shape]) -> Chart:
             and (metric := result.summary.by_key.get((tasks_of(result)[shape], "acc9")))
         ]
         panels.append(
-            Panel(_title(shape), "State, bits", "acc9", series, "joined", True, levels=_ONE_OF_NINE)
+            Panel(_title(shape), _state_axis(results), "acc9", series, "joined", True, levels=_ONE_OF_NINE)
         )
     caption = (
         "The measured size of one sample's state. States of no bits or of unknown size are left out. Bars "
-        "are 95% intervals." + _apart(results)
+        "are 95% intervals."
     )
     return Chart("against-state-bits", "Recognition against state size", caption, panels)
 
@@ -336,9 +338,10 @@ def _bins(result: Result, shape: Shape, name: str, x_of: Callable[[Any], float |
     ]
 
 
-def _apart(results: Sequence[Result]) -> str:
-    groups = sum(bool(result.replicates) for result in results) > 1
-    return " Groups of one size are set a little apart, to be seen." * groups
+def _state_axis(results: Sequence[Result]) -> str:
+    """Groups that would hide each other are moved. The axis says so, since a saved figure has no caption."""
+    groups = sum(bool(result.replicates) for result in results)
+    return "State, bits (equal sizes drawn apart)" if groups > 1 else "State, bits"
 
 
 def _title(shape: Shape) -> str:
