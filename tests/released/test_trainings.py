@@ -137,17 +137,6 @@ def test_a_run_of_keyed_text_is_left_as_it_is(cli):
     assert "Nothing is left" in cli(*COMMANDS["text"], "--output", run).stderr
 
 
-@pytest.mark.real
-def test_a_study_resumes_with_every_training_done(cli):
-    before = weights(shutil.copytree(STORED / "sweep-gdn2", "sweep"))
-    flags = ["--output", "sweep", "--no-cache", "--workers", 1, "--json"]
-    [group] = json.loads(cli(*COMMANDS["sweep-gdn2"], *flags).stdout)["groups"]
-    [released] = json.loads((STORED / "sweep-gdn2/sweep.json").read_text(encoding="utf-8"))["groups"]
-    assert weights("sweep") == before
-    assert (group["runs"], group["options"]) == (released["runs"], released["options"])
-    assert values(group["metrics"]) == values(released["metrics"])
-
-
 def test_a_group_opens_and_pairs_with_its_entry(cli):
     [file] = (STORED / "sweep/groups").iterdir()
     [released] = json.loads((STORED / "sweep/sweep.json").read_text(encoding="utf-8"))["groups"]

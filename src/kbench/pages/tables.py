@@ -74,18 +74,23 @@ class Score:
         each = self.metric.replicates if isinstance(self.metric, Headline) and self.metric.interval else ()
         return [own.text for own in each]
 
-    def lines(self, seeds_across: int = 100) -> list[str]:
-        """What stands under the value, in small type."""
+    @property
+    def facts(self) -> list[str]:
+        """The interval, and what a headline says beside it."""
         edge = learned = ""
         if isinstance(own := self.metric, Headline):
             learned = own.learned_text
             # Equal bounds are ranked by the curve there, so it is shown even beside an interval.
             edge = f"({own.edge.value:.3f} there)" if own.edge and self.interval.startswith("[") else ""
+        return [*filter(None, [self.interval, edge, learned])]
+
+    def lines(self, seeds_across: int = 100) -> list[str]:
+        """What stands under the value, in small type."""
         words = ["seeds:", *(f"{seed};" for seed in self.seeds)] if self.seeds else []
         seeds = (
             " ".join(words[i : i + seeds_across]).rstrip(";") for i in range(0, len(words), seeds_across)
         )
-        return [*filter(None, [self.interval, edge, learned, *seeds, self.note])]
+        return [*self.facts, *seeds, *filter(None, [self.note])]
 
     @property
     def number(self) -> float:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 import os
 import random
-import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -24,6 +23,7 @@ from kbench.models.identity import own_fingerprint
 from kbench.models.options import format_value, parse_value, whole
 from kbench.nn import MIXERS, Backbone, Decay, MixerError, State, check_mixer
 from kbench.nn.checks import check_length
+from kbench.nn.kernels.threads import flushing_denormals
 from kbench.nn.state import count_bits
 from kbench.train.recipe import TrainingRecipe
 from kbench.train.trainer import keeping_random_state
@@ -179,15 +179,11 @@ class Network:
         One thread is the default: models this small gain little from more, and threads that wait for a busy
         core make a step several times as slow.
         """
-        for kind in (np.float32, np.float64):
-            np.finfo(kind)  # Older NumPys measure these at first use, and would find no denormals.
-        flushed = sys.float_info.min / 2 == 0
         settings: list[tuple[Callable[[Any], object], object, object]] = [
             (torch.set_num_threads, torch.get_num_threads(), self.threads),
-            (torch.set_flush_denormal, flushed, True),  # Denormals are slow.
             (torch.set_float32_matmul_precision, torch.get_float32_matmul_precision(), "highest"),
         ]
-        with ExitStack() as stack:
+        with flushing_denormals(), ExitStack() as stack:
             if self.device.type == "cuda":
                 os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
                 cudnn = torch.backends.cudnn

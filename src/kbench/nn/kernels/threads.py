@@ -8,10 +8,15 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager, suppress
 
+import numpy as np
 import torch
 
 MOST_PARTS = 8
 CALLBACK = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
+
+# Older NumPys measure these at first use, and would find no denormals while they are flushed.
+for _kind in (np.float32, np.float64):
+    np.finfo(_kind)
 
 
 def share(work: Callable[[Iterator[int]], None], parts: int) -> None:
@@ -19,7 +24,7 @@ def share(work: Callable[[Iterator[int]], None], parts: int) -> None:
     waiting = iter(list(range(parts)))
 
     def flushing() -> None:
-        with _flushing_denormals():
+        with flushing_denormals():
             work(waiting)
 
     if parts == 1 or torch.get_num_threads() == 1:
@@ -75,7 +80,7 @@ def _on_pool(work: Callable[[], None], count: int) -> None:
 
 
 @contextmanager
-def _flushing_denormals() -> Iterator[None]:
+def flushing_denormals() -> Iterator[None]:
     """A decaying state passes through denormals, which are many times slower. The setting is per thread."""
     before = sys.float_info.min / 2 == 0
     torch.set_flush_denormal(True)
