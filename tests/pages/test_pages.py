@@ -16,7 +16,7 @@ from kbench.core.figures import Chart, Gallery, Grid, Mark, Panel, Point, Series
 from kbench.core.protocol import changed, freeze, load_protocol
 from kbench.leaderboard.standings import divisions
 from kbench.pages.charts import chart_figure
-from kbench.pages.glossary import glossary_of
+from kbench.pages.glossary import glossary_of, role_of
 from kbench.pages.matrices import colours
 from kbench.pages.panels import Palette, drawing
 from kbench.pages.plots import Plot
@@ -115,6 +115,12 @@ def test_a_suite_without_headlines_is_ranked_by_its_means_and_a_published_entry_
     assert "DISAGREES" in sections_of(divisions([posing, results[2]]), trust)[0].notes[0]
 
 
+def test_a_trained_mixer_is_no_baseline_though_it_has_the_name_of_one(root):
+    entries = "keyed-v1/window", "keyed-arch-v2/window-16", "skills-v1/exact"
+    roles = [role_of(kbench.load(root / "reference" / entry).result) for entry in entries]
+    assert roles == ["baseline", "", "ceiling"]
+
+
 @pytest.mark.parametrize("name", shipped.protocols())
 def test_every_metric_and_task_of_a_released_protocol_is_explained(name):
     protocol = load_protocol(name)
@@ -164,6 +170,18 @@ def test_a_legend_is_never_taller_than_the_plot(count):
     labels = [f"examples/my_mixer.py:Mixer(lr=0.003, objective=recall, state={i})" for i in range(count)]
     figure = drawn(Panel("", "", "", [line(label, 1, 2) for label in labels]))
     assert figure.legends[0].get_window_extent().height <= figure.axes[0].get_window_extent().height
+
+
+@pytest.mark.parametrize("count", [1, 2, 3, 4])
+def test_long_names_squeeze_no_panel_and_push_no_title_off_the_figure(count):
+    series = [line(name, name) for name in ("gdn2", "gdn2(objective=recognition, state=32)")]
+    panel = Panel("Recognition capacity, L = 8, 102,400 bits", "", "N", series, "dots")
+    figure = drawn(*[panel] * count)
+    with drawing():
+        figure.draw_without_rendering()
+    for axes in figure.axes:
+        assert axes.title.get_window_extent().y1 <= figure.bbox.y1
+        assert axes.bbox.width / figure.dpi > 1.5
 
 
 def test_each_entry_has_its_trust_its_command_and_its_ties(site):

@@ -38,7 +38,7 @@ def chart_figure(chart: Chart, palette: Palette) -> Figure:
     """All panels in rows, over one legend that is no taller than they are."""
     plots, palette = [Plot(panel) for panel in chart.panels], palette.within(chart)
     width = max(plot.width for plot in plots)
-    across = max(1, min(len(plots), int((PAGE_WIDTH + 0.1) / (width + _LEFT + _RIGHT))))
+    across = max(1, min(len(plots), int((PAGE_WIDTH + 0.1) / (width + _left(plots, width) + _RIGHT))))
     rows = math.ceil(len(plots) / across)
     across = math.ceil(len(plots) / rows)  # Even rows.
     width = max(width, 2.8) if across < 3 else width
@@ -51,11 +51,11 @@ def chart_figure(chart: Chart, palette: Palette) -> Figure:
         labels, columns, below = _legend([label for label, _ in handles], PAGE_WIDTH)
     height = max(HEIGHT, below / rows)
 
-    top = 0.12 + _LINE * max(len(title(plot, width).splitlines()) for plot in plots)
     slanted = max(slant(plot, width) for plot in plots)
     bottom = slanted + (0.42 if any(plot.panel.x_label for plot in plots) else 0.22)
-    left = max(_LEFT, slanted + 0.05)  # The first slanted label reaches out to the left.
+    left = _left(plots, width)
     width = min(width, PAGE_WIDTH / across - left - _RIGHT)
+    top = 0.12 + _LINE * max(len(title(plot, width).splitlines()) for plot in plots)
     cell = left + width + _RIGHT, top + height + bottom
     size = across * cell[0], rows * cell[1] + below
     figure = PaperFigure(size)
@@ -76,6 +76,11 @@ def chart_figure(chart: Chart, palette: Palette) -> Figure:
             borderaxespad=0.2,
         )
     return figure
+
+
+def _left(plots: Sequence[Plot], width: float) -> float:
+    """The margin of each panel. The first slanted label reaches out to the left."""
+    return max(_LEFT, *(slant(plot, width) + 0.05 for plot in plots))
 
 
 def _legend(labels: Sequence[str], width: float) -> tuple[list[str], int, float]:

@@ -30,8 +30,9 @@ def glossary_of(protocol: Protocol) -> Glossary:
 
 
 def role_of(result: Result) -> str:
-    model = result.summary.model
-    return glossary_of(result.protocol).roles.get(model.spec, "") if model.kind == "builtin" else ""
+    """A trained model has none, even if it shares its name with a baseline."""
+    untrained = result.summary.model.kind == "builtin" and not result.summary.training
+    return glossary_of(result.protocol).roles.get(result.summary.model.spec, "") if untrained else ""
 
 
 @dataclass(frozen=True)
