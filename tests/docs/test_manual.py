@@ -1,11 +1,16 @@
+import itertools
 import json
+import math
 import re
 import runpy
+import statistics
 from pathlib import Path
 
 import pytest
 
 import kbench
+from kbench.runs.diff import HeadlinePair
+from kbench.suites.base import headlines_of
 
 ROOT = Path(__file__).resolve().parents[2]
 DOCS = sorted(ROOT.glob("docs/**/*.md"))
@@ -45,19 +50,37 @@ def test_the_readme_leads_to_every_page():
     assert set(DOCS) - {path for path, _ in links(ROOT / "README.md")} == set()
 
 
-def test_the_architecture_study_gives_the_leaderboards_figures():
-    board = ROOT / "reference/keyed-arch-v1"
-    tables = re.sub(r"\*\*|<sup>.*?</sup>", "", (board / "README.md").read_text(encoding="utf-8"))
-    rows = re.findall(
-        r"^\| `(.+?)` \| (.+?) \| (.+?) \| (.+?) \| (.+?) \|$", prose(ROOT / "docs/architectures.md"), re.M
-    )
-    assert len(rows) == 9
-    for name, bits, rate, recall, recognition in rows:
-        cells = re.search(rf"^\| {name} \|.*", tables, re.M)[0].split(" | ")
-        assert [cell.partition(" seeds")[0] for cell in cells[2:4]] == [recall, recognition]
-        assert cells[5] == bits
-        entry = json.loads((board / name / "entry.json").read_text(encoding="utf-8"))
-        assert entry["selection"]["chosen"] == {"lr": float(rate)}
+@pytest.fixture(scope="module")
+def capacities():
+    """The headlines of each entry of the architecture study."""
+    entries = (ROOT / "reference/keyed-arch-v2").glob("*/entry.json")
+    results = {file.parent.name: kbench.load(file.parent).result for file in entries}
+    return {name: {own.name: own for own in headlines_of(result)} for name, result in results.items()}
+
+
+def test_the_architecture_study_gives_the_entries_figures(capacities):
+    rows = re.findall(r"^\| `(\S+-\d+)` \| (.+) \|$", prose(ROOT / "docs/architectures.md"), re.M)
+    assert len(dict(rows)) == 19
+    for name, cells in rows:
+        entry = json.loads((ROOT / "reference/keyed-arch-v2" / name / "entry.json").read_bytes())
+        own, rate = capacities[name], entry["selection"]["chosen"]["lr"]
+        recall, recognition, kept = (
+            f"{own[key].text} {own[key].interval_text}".strip() if key in own else "–"
+            for key in ("recall_capacity", "recognition_capacity", "bits_kept")
+        )
+        ratio = "–"
+        if name != "gdn2-16" and "recall_capacity" in own:
+            ratio = HeadlinePair(capacities["gdn2-16"]["recall_capacity"], own["recall_capacity"]).ratio_text
+        assert cells.split(" | ") == [own["state_bits"].text, str(rate), recall, ratio, recognition, kept]
+
+
+def test_the_architecture_study_sees_a_difference_of_a_quarter(capacities):
+    first_table = prose(ROOT / "docs/architectures.md").partition("\n## ")[0]
+    mixers = [capacities[name]["recall_capacity"] for name in re.findall(r"^\| `(\S+)`", first_table, re.M)]
+    ratios = [HeadlinePair(*pair).ratio for pair in itertools.combinations(mixers, 2)]
+    median = statistics.median(math.sqrt(high / low) for _, low, high in ratios)
+    assert len(mixers) == 14 and median <= 1.25
+    assert f"×/÷ {median:.2f}" in prose(ROOT / "docs/architectures.md")
 
 
 def test_the_skills_study_gives_the_entries_accuracies():
